@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "warploom/export.hpp"
+#include "warploom/plan.hpp"
+#include "warploom/stream.hpp"
+#include "warploom/tensor.hpp"
+
+namespace warploom {
+
+/// Which corner of the score matrix the diagonal passes through when query and key lengths differ.
+enum class Alignment { bottom_right, top_left };
+
+/// How many keys a query sees before and after the diagonal. No value means no limit.
+struct Window {
+  std::optional<std::int64_t> left{}, right{};
+};
+
+/// All options combine. Scores are scaled, capped, given bias and ALiBi, and masked, in that order.
+struct AttentionOptions {
+  bool causal = false;
+  std::optional<double> scale{};  ///< 1/sqrt(channels) by default.
+  Window window{};
+  Alignment alignment = Alignment::bottom_right;
+
+  std::optional<Tensor> bias{};          ///< float32 or q's type; broadcasts to [batch, head, query, key].
+  std::optional<Tensor> mask{};          ///< boolean, true keeps; broadcasts like `bias`.
+  std::optional<double> softcap{};       ///< A score s becomes softcap * tanh(s / softcap).
+  std::optional<Tensor> alibi_slopes{};  ///< [head] or [batch, head]; adds -slope * |distance from the diagonal|.
+  std::optional<Tensor> sinks{};         ///< [head]; a logit, not scaled, that joins the softmax and has no value.
+
+  std::optional<Tensor> q_lengths{};     ///< int32 [batch]. Rows past a length give zeros.
+  std::optional<Tensor> kv_lengths{};    ///< int32 [batch]. Keys past a length may hold anything.
+  std::optional<Tensor> cu_seqlens_q{};  ///< int32 [batch + 1], the running total of query lengths.
+  std::optional<Tensor> cu_seqlens_k{};  ///< The same for keys.
+
+  /// Further results, each float32 [batch, head, query], or [head, token] for packed queries.
+  std::optional<Tensor> lse{};      ///< The natural logarithm of the softmax's denominator.
+  std::optional<Tensor> row_max{};  ///< The largest score.
+  std::optional<Tensor> row_sum{};  ///< The sum of exp(score - row_max).
+};
+
+/// out = softmax(scale * q k^T) v.
+///
+/// Tensors are [batch, position, head, channel], or [token, head, channel] with `cu_seqlens`, and may have any strides.
+/// The head counts of `k` and `v` each divide that of `q`. A row that sees no key gives zeros.
+WARPLOOM_API void attention(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v,
+                            const AttentionOptions& options = {}, Stream stream = {});
+
+/// Attention prepared ahead of time, with scratch memory that the caller provides.
+class WARPLOOM_API AttentionPlan : public Plan {
+ public:
+  /// Reads no element, so the tensors' addresses may be null.
+  AttentionPlan(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v,
+                const AttentionOptions& options = {}, const PlanOptions& choices = {});
+
+  /// Addresses, lengths, batch size, head counts, strides and option values may differ from the planned call's.
+  /// Types, head sizes, alignment and the set of options may not.
+  void run(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {},
+           Workspace workspace = {}, Stream stream = {}) const;
+};
+
+}  // namespace warploom

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "warploom/export.hpp"
+
+namespace warploom {
+
+/// The type of a tensor's elements. A boolean takes one byte.
+enum class DType : std::uint8_t { boolean, u8, i32, i64, f16, bf16, f32, f64 };
+
+inline constexpr DType boolean = DType::boolean, u8 = DType::u8, i32 = DType::i32, i64 = DType::i64, f16 = DType::f16,
+                       bf16 = DType::bf16, f32 = DType::f32, f64 = DType::f64;
+
+/// Bytes per element.
+constexpr int size_of(DType type) {
+  switch (type) {
+    case DType::boolean:
+    case DType::u8: return 1;
+    case DType::f16:
+    case DType::bf16: return 2;
+    case DType::i32:
+    case DType::f32: return 4;
+    case DType::i64:
+    case DType::f64: return 8;
+  }
+  return 0;
+}
+
+constexpr bool is_floating(DType type) { return type >= DType::f16; }
+
+/// The name that NumPy and PyTorch use, such as "bfloat16".
+WARPLOOM_API std::string_view name_of(DType type);
+
+/// Reads one element from host memory.
+WARPLOOM_API double load_element(DType type, const void* address);
+
+/// Writes one element to host memory. Floating types round to nearest, ties to even.
+WARPLOOM_API void store_element(DType type, void* address, double value);
+
+}  // namespace warploom

@@ -1,0 +1,17 @@
+file(GLOB binding_files CONFIGURE_DEPENDS bindings/*.cpp)
+nanobind_add_module(warploom_python NB_SUPPRESS_WARNINGS NOMINSIZE ${binding_files})
+target_link_libraries(warploom_python PRIVATE warploom_commands warploom_dlpack warploom_fmt)
+set(package ${CMAKE_CURRENT_BINARY_DIR}/warploom)
+set_target_properties(warploom_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH "$ORIGIN")
+
+if(SKBUILD)
+  install(TARGETS warploom warploom_python LIBRARY DESTINATION warploom)
+else()
+  # With the sources linked beside the module, this build folder can go on PYTHONPATH.
+  file(MAKE_DIRECTORY ${package})
+  file(GLOB python_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/warploom warploom/*.py warploom/*.pyi)
+  file(RELATIVE_PATH sources ${package} ${CMAKE_CURRENT_SOURCE_DIR}/warploom)
+  foreach(name IN LISTS python_files)
+    file(CREATE_LINK ${sources}/${name} ${package}/${name} SYMBOLIC)
+  endforeach()
+endif()

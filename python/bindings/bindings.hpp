@@ -1,0 +1,9 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace warploom::python {
+
+void bind_attention(nanobind::module_& module);
+
+}  // namespace warploom::python

@@ -1,0 +1,49 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.hpp"
+#include "cli/commands.hpp"
+#include "warploom/warploom.hpp"
+
+namespace warploom::python {
+namespace {
+
+namespace nb = nanobind;
+
+void raise_in_python(const std::exception_ptr& exception, void* /*payload*/) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const Error& error) {
+    const char* name = error.kind() == ErrorKind::invalid_argument ? "InvalidArgumentError"
+                       : error.kind() == ErrorKind::unavailable    ? "UnavailableError"
+                                                                   : "Error";
+    const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
+    PyErr_SetObject(nb::module_::import_("warploom._errors").attr(name).ptr(), message.ptr());
+  }
+}
+
+Device device_numbered(std::optional<int> index) { return index ? gpu(*index) : cpu; }
+
+void bind_system(nb::module_& module) {
+  const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
+  module.def("version", version);
+  module.def("gpu_count", gpu_count, unlocked, "How many NVIDIA GPUs this process sees; zero if there is no driver.");
+  module.def("add_library_directory", add_library_directory);
+  module.def("synchronize_default_stream", [](int index) { synchronize(gpu(index)); }, unlocked);
+  module.def("take_index_error", [](std::optional<int> index) { return take_index_error(device_numbered(index)); },
+             nb::arg("gpu").none(),
+             "Whether a finished operation on that GPU (None: the CPU) met a bad length or offset since the last call.\n\n"
+             "Clears the flag. It does not wait for queued work.");
+  module.def("run_command", cli::run, unlocked);
+}
+
+}  // namespace
+}  // namespace warploom::python
+
+NB_MODULE(_core, module) {
+  nanobind::register_exception_translator(warploom::python::raise_in_python);
+  warploom::python::bind_system(module);
+  warploom::python::bind_attention(module);
+}

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "device/base.cuh"
+
+namespace warploom::device {
+
+/// Two values rounded to the 16-bit type T, `low` in the low half.
+template <class T>
+WL_DEVICE u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (kSame<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+WL_DEVICE float to_float(float x) { return x; }
+WL_DEVICE float to_float(bf16 x) { return __uint_as_float(static_cast<u32>(x.bits) << 16); }
+WL_DEVICE float to_float(f16 x) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(x.bits));
+  return value;
+}
+
+/// Half 0 or 1 of what `pack` makes.
+template <class T>
+WL_DEVICE float unpack(u32 pair, int half) {
+  if constexpr (kSame<T, bf16>) return __uint_as_float(half == 0 ? pair << 16 : pair & 0xffff0000U);
+  return to_float(f16{static_cast<u16>(pair >> 16 * half)});
+}
+
+template <class T>
+WL_DEVICE T from_float(float x) {
+  if constexpr (kSame<T, float>) {
+    return x;
+  } else {
+    return T{static_cast<u16>(pack<T>(x, 0))};
+  }
+}
+
+}  // namespace warploom::device

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "device/base.cuh"
+
+namespace warploom::device::ptx {
+
+/// A barrier in shared memory. A phase ends when its arrivals and its expected bytes have all come.
+class Barrier {
+ public:
+  WL_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  /// Goes between `init` and the block or cluster barrier that publishes it.
+  static WL_DEVICE void fence_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+  WL_DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+
+  WL_DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  /// Arrives on this barrier's twin in block `rank` of the cluster.
+  WL_DEVICE void arrive_in_block(int rank) {
+    asm volatile(
+        "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin];}" ::"r"(
+            shared_address(this)),
+        "r"(rank)
+        : "memory");
+  }
+
+  /// Waits until the phase with this parity has ended. A new barrier has just ended parity 1.
+  WL_DEVICE void wait(u32 parity) {
+    asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(
+                     shared_address(this)),
+                 "r"(parity)
+                 : "memory");
+  }
+
+ private:
+  u64 state_;
+};
+
+}  // namespace warploom::device::ptx

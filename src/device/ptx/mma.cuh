@@ -1,0 +1,42 @@
+#pragma once
+
+#include "device/base.cuh"
+
+// Products and matrix loads that one warp performs.
+namespace warploom::device::ptx {
+
+/// Loads four 8 x 8 matrices of 16-bit values. Lane i gives the address of row i % 8 of matrix i / 8.
+WL_DEVICE void load_matrices(u32 (&out)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(address)
+               : "memory");
+}
+
+WL_DEVICE void load_matrices_transposed(u32 (&out)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(address)
+               : "memory");
+}
+
+#define WL_MMA(shape_and_types)                                                                            \
+  asm("mma.sync.aligned." shape_and_types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                     \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+/// d[16 x 8] += a[16 x k] b[k x 8], where k is 32 bytes of T. Of a float only the TF32 bits take part.
+template <class T>
+WL_DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (kSame<T, bf16>) {
+    WL_MMA("m16n8k16.row.col.f32.bf16.bf16");
+  } else if constexpr (kSame<T, f16>) {
+    WL_MMA("m16n8k16.row.col.f32.f16.f16");
+  } else {
+    WL_MMA("m16n8k8.row.col.f32.tf32.tf32");
+  }
+}
+
+#undef WL_MMA
+
+}  // namespace warploom::device::ptx

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "device/ptx/mbarrier.cuh"
+
+// The copy engine. One thread starts a copy; its bytes count toward a barrier.
+namespace warploom::device::ptx {
+
+/// Where a box starts in a tensor of four axes, innermost first.
+struct BoxOrigin {
+  int column, row, plane, volume;
+};
+
+WL_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+WL_DEVICE void load_box(u32 destination, const TensorMap& map, BoxOrigin at, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];" ::
+          "r"(destination),
+      "l"(&map), "r"(shared_address(&done)), "r"(at.column), "r"(at.row), "r"(at.plane), "r"(at.volume)
+      : "memory");
+}
+
+/// Writes the same place, and signals the same barrier, in each block whose bit is set in `blocks`.
+WL_DEVICE void multicast_box(u32 destination, const TensorMap& map, BoxOrigin at, Barrier& done, u16 blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(destination),
+      "l"(&map), "r"(shared_address(&done)), "r"(at.column), "r"(at.row), "r"(at.plane), "r"(at.volume), "h"(blocks)
+      : "memory");
+}
+
+/// Brings a box into L2.
+WL_DEVICE void prefetch_box(const TensorMap& map, BoxOrigin at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.column),
+               "r"(at.row), "r"(at.plane), "r"(at.volume)
+               : "memory");
+}
+
+}  // namespace warploom::device::ptx

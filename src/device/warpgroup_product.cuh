@@ -1,0 +1,76 @@
+#pragma once
+
+#include "device/ptx/wgmma.cuh"
+#include "device/tile.cuh"
+
+// Asynchronous products on wgmma. A warpgroup works on 64 rows, 16 a warp. Each `start_` call commits one group, and
+// its registers and tiles must be left alone until `finish_products`.
+namespace warploom::device {
+
+/// How wgmma finds a swizzled tile.
+template <class Tile>
+class TileDescriptor {
+ public:
+  // In units of 16 bytes: the address, and at bit 16 the distance between panels.
+  explicit WL_DEVICE TileDescriptor(const Tile& tile)
+      : low_((shared_address(&tile) & 0x3ffff) >> 4 | Tile::kPanelBytes >> 4 << 16) {}
+
+  /// `row` is a multiple of 8, and `column` starts a chunk.
+  WL_DEVICE u64 at(int row, int column) const {
+    constexpr u64 kHigh = 1024 >> 4 | 1 << 30;  // The distance between groups of 8 rows, and the 128-byte swizzle.
+    const int chunks = column / Tile::kPanelColumns * (Tile::kPanelBytes / 16) + row * 8 +
+                       column % Tile::kPanelColumns / Tile::kChunkColumns;
+    return kHigh << 32 | (low_ + chunks);
+  }
+
+ private:
+  u32 low_;
+};
+
+template <int N>
+WL_DEVICE void pin(Accumulator<N>& accumulator) {
+  WL_UNROLL for (int i = 0; i < N / 2; ++i) ptx::pin(accumulator.values[i]);
+}
+
+template <class T, int K>
+WL_DEVICE void pin(Operand<T, K>& operand) {
+  WL_UNROLL for (int i = 0; i < K / 4; ++i) ptx::pin(operand.steps[i / 4][i % 4]);
+}
+
+/// d = a b^T, with `a` a tile of 64 rows or an operand in registers.
+template <int N, class Left, class Tile>
+WL_DEVICE void start_multiply_transposed(Accumulator<N>& d, Left& a, const Tile& b) {
+  using T = typename Tile::Element;
+  const TileDescriptor right(b);
+  ptx::fence_products();
+  WL_UNROLL for (int k = 0; k < Tile::kColumns; k += 16) {
+    if constexpr (kSame<Left, Operand<T, Tile::kColumns>>) {
+      ptx::Wgmma<N>::template issue<T, false>(d.values, a.steps[k / 16], right.at(0, k), k > 0);
+    } else {
+      ptx::Wgmma<N>::template issue<T, false>(d.values, TileDescriptor(a).at(0, k), right.at(0, k), k > 0);
+    }
+  }
+  ptx::commit_products();
+}
+
+/// d = a b, plus d if `accumulate`.
+template <int N, class T, int K, class Tile>
+WL_DEVICE void start_multiply(Accumulator<N>& d, Operand<T, K>& a, const Tile& b, bool accumulate) {
+  const TileDescriptor right(b);
+  pin(d);
+  pin(a);
+  ptx::fence_products();
+  WL_UNROLL for (int k = 0; k < K; k += 16) {
+    ptx::Wgmma<N>::template issue<T, true>(d.values, a.steps[k / 16], right.at(k, 0), accumulate || k > 0);
+  }
+  ptx::commit_products();
+}
+
+/// Waits for all but the latest `kPending` products. `registers` are those that the finished ones used.
+template <int kPending, class... Registers>
+WL_DEVICE void finish_products(Registers&... registers) {
+  ptx::wait_for_products<kPending>();
+  (pin(registers), ...);
+}
+
+}  // namespace warploom::device

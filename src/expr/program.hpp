@@ -1,0 +1,40 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "expr/node.hpp"
+
+namespace warploom {
+
+/// An expression as a list of steps, each shared part once: the form that is evaluated and printed.
+class ExprProgram {
+ public:
+  explicit ExprProgram(Expr expr);
+  /// Fixes the order in which `evaluate` takes its values. Every variable must be among `inputs`.
+  ExprProgram(Expr expr, std::span<const std::string> inputs);
+
+  /// Not for two threads at once: give each its own copy.
+  double evaluate(std::span<const double> values);
+
+  std::string text() const;
+  /// A function for a kernel's config struct. It reads each variable from the member of that name in its argument, and
+  /// takes transcendental functions from the `Math` in scope.
+  std::string device_function(std::string_view name) const;
+
+ private:
+  struct Step {
+    const Expr::Node* node;
+    std::array<int, 3> operands{};
+    int input = 0;
+    int uses = 0;
+    double value = 0;
+  };
+
+  Expr expr_;  // Keeps the nodes alive.
+  std::vector<Step> steps_;
+};
+
+}  // namespace warploom

@@ -1,0 +1,82 @@
+#pragma once
+
+#include "device/types.cuh"
+
+// What the host passes to the attention kernels.
+namespace warploom::device {
+
+/// A window side that cuts nothing. Lengths stay under half of it, so sums of the two fit an int.
+inline constexpr int kNoLimit = 1 << 30;
+
+/// A tensor's address, and its strides in elements. Packed tensors have a batch stride of zero.
+struct Strided {
+  void* data;
+  i64 batch, head, row, column;
+};
+
+/// One batch entry, with its lengths resolved and made safe.
+struct alignas(16) Sequence {
+  int batch;
+  int query_start;  ///< Its first row in q and out; zero unless they are packed.
+  int rows;         ///< Rows to write.
+  int queries;      ///< Rows that are real. The rest are padding.
+  int key_start;
+  int keys;
+  int first_block;  ///< How many blocks of rows the earlier sequences have.
+  int broken;       ///< A length or an offset was out of range, so the rows become NaN.
+};
+
+/// The start of the workspace. A `Sequence` for each block of rows follows it when lengths live on the device.
+struct alignas(16) WorkQueue {
+  u32 tiles_taken;
+  int blocks;
+};
+
+/// Where one side's lengths come from. Either pointer may be null.
+struct LengthSource {
+  const int* lengths;
+  const int* offsets;
+  i64 lengths_stride, offsets_stride;
+  int capacity;  ///< Positions in the tensor: per sequence, or in all if it is packed.
+  int longest;   ///< What bias and mask cover.
+  int packed;
+};
+
+struct QueueArguments {
+  WorkQueue* queue;
+  int* error_flag;
+  LengthSource queries, keys;
+  int batch;  ///< Zero if the host knows the lengths.
+  int block_rows;
+};
+
+/// A bias or a mask.
+struct ScoreTensor {
+  Strided view;
+  int paired;  ///< Columns 2i and 2i + 1 can be read with one aligned access.
+};
+
+/// The run-time values of a score rule; see score_rule.cpp.
+struct ScoreScalars {
+  float scale, softcap, scale_over_softcap;
+  float unit, log2_unit;  ///< The rule's result times `unit`, which is positive, is the score.
+};
+
+struct ForwardArguments {
+  Strided q, k, v, out, lse, row_max, row_sum, alibi_slopes, sinks;
+  ScoreTensor bias, mask;
+  ScoreScalars scalars;
+  WorkQueue* queue;  ///< Null if tiles are dealt out in a fixed order.
+  int batch, heads, queries, keys;
+  int key_group, value_group;  ///< Query heads for each head of K, and of V.
+  int window_left, window_right, top_left;
+  int section_keys;  ///< How many keys, with their values, are worth keeping in L2 at once.
+};
+
+struct HopperArguments {
+  TensorMap q_map, k_map, v_map;
+  ForwardArguments forward;
+  int q_batched, kv_batched;  ///< Zero if packed.
+};
+
+}  // namespace warploom::device

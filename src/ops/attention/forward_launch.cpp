@@ -1,0 +1,130 @@
+#include "ops/attention/forward_launch.hpp"
+
+#include <numbers>
+
+#include "core/arithmetic.hpp"
+#include "core/checker.hpp"
+#include "expr/program.hpp"
+#include "ops/attention/score_rule.hpp"
+
+namespace warploom::attention_ops {
+namespace {
+
+constexpr int kQueueThreads = 256;
+
+device::Strided by_position(const Tensor& tensor) {
+  return {tensor.data(), tensor.stride(0), tensor.stride(2), tensor.stride(1), tensor.stride(3)};
+}
+
+/// For tensors whose axes are batch, head, and then perhaps row and column.
+device::Strided by_head(const std::optional<Tensor>& tensor) {
+  if (!tensor) return {};
+  const auto stride = [&](int axis) { return axis < tensor->rank() ? tensor->stride(axis) : 0; };
+  return {tensor->data(), stride(0), stride(1), stride(2), stride(3)};
+}
+
+device::ScoreTensor score_tensor(const std::optional<Tensor>& tensor) {
+  return {by_head(tensor), tensor && has_aligned_rows(*tensor, 2 * size_of(tensor->dtype())) ? 1 : 0};
+}
+
+device::LengthSource length_source(const Lengths& side) {
+  const auto data = [](const std::optional<Tensor>& tensor) { return tensor ? static_cast<const int*>(tensor->data()) : nullptr; };
+  const auto stride = [](const std::optional<Tensor>& tensor) { return tensor ? tensor->stride(0) : 0; };
+  return {data(side.lengths), data(side.offsets), stride(side.lengths), stride(side.offsets), side.capacity, side.longest, side.packed ? 1 : 0};
+}
+
+std::int64_t block_count(const Problem& problem, int rows) {
+  const std::int64_t capacity = problem.queries.capacity;
+  // Each packed sequence, and the unowned rows at either end, can end in a partial block.
+  return problem.queries.packed ? std::min(capacity, capacity / rows + problem.batch + 2) : problem.batch * divide_up(capacity, rows);
+}
+
+}  // namespace
+
+int slice_channels(const Traits& traits, int limit) {
+  const int channels = traits.value_channels;
+  return round_up(divide_up(channels, divide_up(channels, limit)), 16);
+}
+
+KernelSource forward_source(std::string_view name, std::string_view file, const Traits& traits, const TileShape& tile) {
+  KernelSource source(name, file);
+  source.type("Element", traits.element)
+      .type("Bias", traits.bias_type)
+      .type("Slope", traits.slope_type)
+      .type("Sink", traits.sink_type)
+      .type("Math", traits.element == f32 ? "PreciseMath" : "FastMath")
+      .constant("kKeyChannels", traits.key_channels)
+      .constant("kValueChannels", traits.value_channels)
+      .constant("kSliceChannels", tile.slice_channels)
+      .constant("kBlockKeys", tile.keys)
+      .constant("kRagged", traits.ragged)
+      .constant("kHasLeftWindow", traits.has_left_window)
+      .constant("kHasBias", traits.has_bias)
+      .constant("kHasMask", traits.has_mask)
+      .constant("kHasAlibi", traits.has_alibi)
+      .constant("kHasSinks", traits.has_sinks)
+      .constant("kHasStatistics", traits.has_statistics)
+      .constant("kChunkedOutput", traits.chunked_output)
+      .function(ExprProgram(score_body(traits)).device_function("score_rule"));
+  return source;
+}
+
+device::ForwardArguments forward_arguments(const Problem& p, const GpuInfo& gpu, void* queue) {
+  const double unit = score_unit(p);
+  const int key_bytes = (p.traits.key_channels + p.traits.value_channels) * size_of(p.traits.element);
+  const bool equal_tiles = p.traits.has_left_window == p.traits.has_right_window;
+  return {
+      .q = by_position(p.q),
+      .k = by_position(p.k),
+      .v = by_position(p.v),
+      .out = by_position(p.out),
+      .lse = by_head(p.lse),
+      .row_max = by_head(p.row_max),
+      .row_sum = by_head(p.row_sum),
+      .alibi_slopes = by_head(p.alibi_slopes),
+      .sinks = by_head(p.sinks),
+      .bias = score_tensor(p.bias),
+      .mask = score_tensor(p.mask),
+      .scalars = {.scale = static_cast<float>(p.scale),
+                  .softcap = static_cast<float>(p.softcap),
+                  .scale_over_softcap = static_cast<float>(p.scale / p.softcap),
+                  .unit = static_cast<float>(unit),
+                  .log2_unit = static_cast<float>(unit * std::numbers::log2e)},
+      .queue = static_cast<device::WorkQueue*>(queue),
+      .batch = p.batch,
+      .heads = p.heads,
+      .queries = p.queries.capacity,
+      .keys = p.keys.capacity,
+      .key_group = static_cast<int>(p.heads / p.k.size(2)),
+      .value_group = static_cast<int>(p.heads / p.v.size(2)),
+      .window_left = p.window_left,
+      .window_right = p.window_right,
+      .top_left = p.top_left ? 1 : 0,
+      // Tiles of equal cost gain nothing from sorting, so they go a head at a time.
+      .section_keys = equal_tiles ? 0 : gpu.l2_bytes / 2 / key_bytes,
+  };
+}
+
+std::int64_t tile_count(const Problem& problem, const TileShape& tile) {
+  return block_count(problem, tile.rows) * problem.heads * divide_up<int>(problem.traits.value_channels, tile.slice_channels);
+}
+
+KernelSource queue_source() {
+  return KernelSource("attention_queue", "ops/attention/queue_kernel.cuh").constant("kThreads", kQueueThreads);
+}
+
+std::size_t queue_bytes(const Problem& problem, const TileShape& tile) {
+  return sizeof(device::WorkQueue) + (problem.traits.ragged ? block_count(problem, tile.rows) * sizeof(device::Sequence) : 0);
+}
+
+void prepare_queue(const Kernel& kernel, const Problem& problem, const TileShape& tile, void* queue, cuda::Stream stream) {
+  const device::QueueArguments arguments{.queue = static_cast<device::WorkQueue*>(queue),
+                                         .error_flag = index_error_flag(problem.device()),
+                                         .queries = length_source(problem.queries),
+                                         .keys = length_source(problem.keys),
+                                         .batch = problem.traits.ragged ? problem.batch : 0,
+                                         .block_rows = tile.rows};
+  kernel.launch({.threads = kQueueThreads, .shared_bytes = kQueueThreads / 32 * sizeof(int)}, arguments, stream);
+}
+
+}  // namespace warploom::attention_ops

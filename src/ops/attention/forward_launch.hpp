@@ -1,0 +1,36 @@
+// What the two forward engines share on the host.
+#pragma once
+
+#include "ops/attention/arguments.cuh"
+#include "ops/attention/problem.hpp"
+#include "plan/engine.hpp"
+
+namespace warploom::attention_ops {
+
+const Engine& hopper_engine();
+const Engine& portable_engine();
+
+inline const Problem& as_problem(const Operation& operation) { return static_cast<const Problem&>(operation); }
+
+/// The size of a tile.
+struct TileShape {
+  int rows = 0, keys = 0;
+  int slice_channels = 0;  ///< Of V. Wider heads take several passes, which each compute the scores.
+};
+
+/// The widest equal slices of at most `limit` channels.
+int slice_channels(const Traits& traits, int limit);
+
+/// The config fields that work.cuh, scores.cuh and epilogue.cuh read.
+KernelSource forward_source(std::string_view name, std::string_view file, const Traits& traits, const TileShape& tile);
+
+device::ForwardArguments forward_arguments(const Problem& problem, const GpuInfo& gpu, void* queue);
+
+/// Exact, or an upper bound if lengths live on the device.
+std::int64_t tile_count(const Problem& problem, const TileShape& tile);
+
+KernelSource queue_source();
+std::size_t queue_bytes(const Problem& problem, const TileShape& tile);
+void prepare_queue(const Kernel& kernel, const Problem& problem, const TileShape& tile, void* queue, cuda::Stream stream);
+
+}  // namespace warploom::attention_ops

@@ -1,0 +1,81 @@
+#include "core/arithmetic.hpp"
+#include "ops/attention/forward_launch.hpp"
+
+namespace warploom::attention_ops {
+namespace {
+
+class PortableLauncher final : public Launcher {
+ public:
+  PortableLauncher(const Traits& traits, GpuInfo gpu, Knobs& knobs) : traits_(traits), gpu_(std::move(gpu)) {
+    const bool wide_type = traits.element == f32;
+    tile_.slice_channels = slice_channels(traits, wide_type ? 128 : 256);
+    // A second strip halves the traffic from shared memory, if its accumulators fit the registers.
+    const bool roomy = !wide_type && tile_.slice_channels <= 128 && !traits.has_bias && !traits.has_mask;
+    strips_ = knobs.choose("strips", roomy && traits.key_channels <= 128 ? 2 : 1, 1, 2);
+    warps_ = 4;
+    tile_.keys = wide_type || strips_ * tile_.slice_channels > 192 ? 32 : 64;
+    while (shared_bytes() > gpu_.shared_bytes_per_block && (tile_.keys > 16 || warps_ > 1)) {
+      (tile_.keys > 16 ? tile_.keys : warps_) /= 2;
+    }
+    warps_ = knobs.choose("warps", warps_, 1, 8);
+    tile_.keys = knobs.choose("block_keys", tile_.keys, 16, 128, 16);
+    tile_.rows = 16 * strips_ * warps_;
+    knobs.require(shared_bytes() <= gpu_.shared_bytes_per_block, "its tiles exceed shared memory");
+  }
+
+  std::vector<KernelSource> sources() const override {
+    std::vector sources{forward_source("attention_portable", "ops/attention/portable_kernel.cuh", traits_, tile_)
+                            .constant("kWarps", warps_)
+                            .constant("kStrips", strips_)
+                            .constant("kAlignedInputs", traits_.aligned_inputs)
+                            .constant("kSharedBytes", shared_bytes())};
+    if (traits_.ragged) sources.push_back(queue_source());
+    return sources;
+  }
+
+  std::size_t workspace_size(const Operation& operation) const override {
+    return traits_.ragged ? queue_bytes(as_problem(operation), tile_) : 0;
+  }
+
+  void launch(const Operation& operation, std::span<const Kernel> kernels, void* workspace, cuda::Stream stream) const override {
+    const Problem& problem = as_problem(operation);
+    if (traits_.ragged) prepare_queue(kernels[1], problem, tile_, workspace, stream);
+    const LaunchShape shape{static_cast<int>(tile_count(problem, tile_)), 32 * warps_, shared_bytes()};
+    kernels[0].launch(shape, forward_arguments(problem, gpu_, workspace), stream);
+  }
+
+ private:
+  int shared_bytes() const {
+    const auto row_bytes = [&](int channels) { return round_up(channels, 16) * size_of(traits_.element) + 16; };
+    return (16 * strips_ * warps_ + tile_.keys) * row_bytes(traits_.key_channels) + tile_.keys * row_bytes(tile_.slice_channels);
+  }
+
+  Traits traits_;
+  GpuInfo gpu_;
+  TileShape tile_;
+  int warps_ = 0, strips_ = 0;
+};
+
+class PortableEngine final : public Engine {
+ public:
+  std::string_view name() const override { return "portable"; }
+
+  std::optional<std::string> objection(const Operation& operation, const GpuInfo& gpu) const override {
+    if (gpu.architecture < 80) return "needs Ampere or later";
+    if (as_problem(operation).traits.element == f64) return "float64 runs only on the CPU";
+    return std::nullopt;
+  }
+
+  std::unique_ptr<Launcher> configure(const Operation& operation, const GpuInfo& gpu, Knobs& knobs) const override {
+    return std::make_unique<PortableLauncher>(as_problem(operation).traits, gpu, knobs);
+  }
+};
+
+}  // namespace
+
+const Engine& portable_engine() {
+  static const PortableEngine engine;
+  return engine;
+}
+
+}  // namespace warploom::attention_ops

@@ -1,0 +1,90 @@
+// Attention forward on mma.sync: any GPU from Ampere on, any type and any strides. One block computes one tile.
+#pragma once
+
+#include "device/ptx/sync.cuh"
+#include "device/warp_product.cuh"
+#include "ops/attention/epilogue.cuh"
+#include "ops/attention/scores.cuh"
+
+namespace warploom::device {
+
+template <class Config>
+struct PortableForward {
+  using T = typename Config::Element;
+  static constexpr int kStrips = Config::kStrips, kKeys = Config::kBlockKeys, kThreads = Config::kWarps * kWarpSize;
+  static constexpr int kRows = 16 * kStrips * Config::kWarps, kDepth = round_up(Config::kKeyChannels, 16);
+
+  struct Shared {
+    PaddedTile<T, kRows, kDepth> q;
+    PaddedTile<T, kKeys, kDepth> k;
+    PaddedTile<T, kKeys, Config::kSliceChannels> v;
+  };
+  static_assert(sizeof(Shared) == Config::kSharedBytes);
+
+  template <class Tile>
+  static WL_DEVICE void start_copy(Tile& tile, const Strided& view, const T* start, int rows, int columns) {
+    start_tile_copy<kThreads, Config::kAlignedInputs>(tile, {start, view.row, view.column, rows, columns});
+  }
+
+  static WL_DEVICE void run(const ForwardArguments& args) {
+    ptx::wait_for_previous_kernel();
+    const TileOrder<Config> order(args, kRows);
+    if (blockIdx.x >= order.count()) return;
+    const Work work = order[blockIdx.x];
+    const Sequence& sequence = work.sequence;
+    auto& shared = shared_memory<Shared>();
+
+    const T* keys = address_of<T>(args.k, sequence.batch, work.head / args.key_group, sequence.key_start);
+    const T* values = address_of<T>(args.v, sequence.batch, work.head / args.value_group, sequence.key_start) +
+                      work.first_channel * args.v.column;
+    const int value_channels = Config::kValueChannels % Config::kSliceChannels == 0 ? Config::kSliceChannels
+                               : Config::kValueChannels - work.first_channel;
+    const auto start_key_copy = [&](int first_key) {
+      start_copy(shared.k, args.k, keys + first_key * args.k.row, sequence.keys - first_key, Config::kKeyChannels);
+    };
+    start_copy(shared.q, args.q, address_of<T>(args.q, sequence.batch, work.head, sequence.query_start + work.first_row),
+               sequence.queries - work.first_row, Config::kKeyChannels);
+    start_key_copy(work.last_key_block * kKeys);
+
+    const int warp_row = warp_index() * 16 * kStrips;
+    ScoreStrip<Config> strips[kStrips];
+    WL_UNROLL for (int i = 0; i < kStrips; ++i) strips[i].begin(args, work, work.first_row + warp_row + 16 * i);
+    OnlineSoftmax softmax[kStrips];
+    Accumulator<Config::kSliceChannels> result[kStrips];
+    WL_UNROLL for (int i = 0; i < kStrips; ++i) result[i].clear();
+
+    // K and V have one buffer each. V arrives under the first product, and the next K under the second.
+    WL_NO_UNROLL for (int done = 0; done < work.key_blocks; ++done) {
+      const int first_key = (work.last_key_block - done) * kKeys;
+      ptx::wait_for_copies<0>();
+      __syncthreads();  // K is whole, and every warp has left V.
+      start_copy(shared.v, args.v, values + first_key * args.v.row, sequence.keys - first_key, value_channels);
+      WL_UNROLL for (int i = 0; i < kStrips; ++i) strips[i].fetch(args, first_key);
+      Accumulator<kKeys> scores[kStrips];
+      WL_UNROLL for (int i = 0; i < kStrips; ++i) scores[i].clear();
+      multiply_transposed(scores, shared.q, warp_row, shared.k);
+
+      ptx::wait_for_copies<0>();
+      __syncthreads();  // V is whole, and every warp has left K.
+      if (done + 1 < work.key_blocks) start_key_copy(first_key - kKeys);
+      WL_UNROLL for (int i = 0; i < kStrips; ++i) {
+        float shrink[2];
+        strips[i].apply(scores[i], args, first_key);
+        softmax[i].template update<kSame<T, float>>(scores[i], args.scalars.log2_unit, shrink);
+        result[i].scale_rows(shrink);
+      }
+      multiply(result, scores, shared.v);
+    }
+
+    WL_UNROLL for (int i = 0; i < kStrips; ++i) {
+      Epilogue<Config>(args, work, work.first_row + warp_row + 16 * i).write(result[i], softmax[i]);
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(PortableForward<Config>::kThreads)
+    WL_KERNEL_NAME(const __grid_constant__ ForwardArguments args) {
+  PortableForward<Config>::run(args);
+}
+
+}  // namespace warploom::device

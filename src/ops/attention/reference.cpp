@@ -1,0 +1,128 @@
+// Attention on the CPU, a row at a time, in double.
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "core/elements.hpp"
+#include "expr/program.hpp"
+#include "ops/attention/score_rule.hpp"
+#include "runtime/gpu.hpp"
+
+namespace warploom::attention_ops {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity(), kNaN = std::numeric_limits<double>::quiet_NaN();
+
+/// One sequence's place along one side.
+struct Span {
+  std::int64_t start = 0, reserved = 0, length = 0;
+  bool ordered = true, valid = true;
+};
+
+Span span_of(const Lengths& side, int batch) {
+  Span span{.reserved = side.capacity};
+  if (side.offsets) {
+    const auto begin = static_cast<std::int64_t>(get(*side.offsets, batch));
+    const auto end = static_cast<std::int64_t>(get(*side.offsets, batch + 1));
+    span.start = side.packed ? begin : 0;
+    span.reserved = end - begin;
+    span.ordered = begin >= 0 && begin <= end && span.start + span.reserved <= side.capacity;
+  }
+  span.length = side.lengths ? static_cast<std::int64_t>(get(*side.lengths, batch)) : span.reserved;
+  span.valid = span.ordered && span.length >= 0 && span.length <= std::min<std::int64_t>(span.reserved, side.longest);
+  return span;
+}
+
+struct Row {
+  std::vector<double> values;
+  double maximum, sum;
+};
+
+void write_row(const Problem& p, int batch, std::int64_t position, int head, const Row& row) {
+  for (std::size_t c = 0; c < row.values.size(); ++c) put(row.values[c], p.out, batch, position, head, static_cast<int>(c));
+  if (p.lse) put(row.maximum + std::log(row.sum), *p.lse, batch, head, position);
+  if (p.row_max) put(row.maximum, *p.row_max, batch, head, position);
+  if (p.row_sum) put(row.sum, *p.row_sum, batch, head, position);
+}
+
+void fill_rows(const Problem& p, int batch, std::int64_t begin, std::int64_t end, bool broken) {
+  const Row row{std::vector(p.out.size(3), broken ? kNaN : 0), broken ? kNaN : -kInfinity, broken ? kNaN : 0};
+  for (std::int64_t position = begin; position < end; ++position) {
+    for (int head = 0; head < p.heads; ++head) write_row(p, batch, position, head, row);
+  }
+  if (broken) std::atomic_ref(*index_error_flag(cpu)) = 1;
+}
+
+/// One head of one sequence as a row-major matrix.
+std::vector<double> widen(const Tensor& tensor, int batch, int head, const Span& span) {
+  const std::int64_t channels = tensor.size(3);
+  std::vector<double> matrix(span.length * channels);
+  for (std::int64_t i = 0; i < std::ssize(matrix); ++i) {
+    matrix[i] = get(tensor, batch, span.start + i / channels, head, i % channels);
+  }
+  return matrix;
+}
+
+void attend_head(const Problem& p, int batch, int head, const Span& queries, const Span& keys, ExprProgram rule) {
+  const std::int64_t depth = p.q.size(3), width = p.v.size(3);
+  const std::vector<double> q = widen(p.q, batch, head, queries);
+  const std::vector<double> k = widen(p.k, batch, head / static_cast<int>(p.heads / p.k.size(2)), keys);
+  const std::vector<double> v = widen(p.v, batch, head / static_cast<int>(p.heads / p.v.size(2)), keys);
+  const double slope = p.alibi_slopes ? get(*p.alibi_slopes, batch, head) : 0;
+  const double sink = p.sinks ? get(*p.sinks, 0, head) : -kInfinity, unit = score_unit(p);
+
+#pragma omp parallel for schedule(dynamic, 8) firstprivate(rule) if (queries.length > 8)
+  for (std::int64_t i = 0; i < queries.length; ++i) {
+    const std::int64_t diagonal = i + (p.top_left ? 0 : keys.length - queries.length);
+    const std::int64_t begin = std::max<std::int64_t>(diagonal - p.window_left, 0);
+    const std::int64_t end = std::max(std::min(diagonal + p.window_right + 1, keys.length), begin);
+    std::vector<double> scores(end - begin, -kInfinity);
+    Row row{std::vector<double>(width), sink, 0};
+    for (std::int64_t j = begin; j < end; ++j) {
+      if (p.mask && get(*p.mask, batch, head, i, j) == 0) continue;
+      double dot = 0;
+#pragma omp simd reduction(+ : dot)
+      for (std::int64_t c = 0; c < depth; ++c) dot += q[i * depth + c] * k[j * depth + c];
+      const double bias = p.bias ? get(*p.bias, batch, head, i, j) : 0, distance = static_cast<double>(j - diagonal);
+      scores[j - begin] = unit * rule.evaluate(std::array{dot, p.scale, p.softcap, p.scale / p.softcap, bias, slope, distance});
+      row.maximum = std::max(row.maximum, scores[j - begin]);
+    }
+    if (sink != -kInfinity) row.sum = std::exp(sink - row.maximum);
+    for (std::int64_t j = begin; j < end; ++j) {
+      if (scores[j - begin] == -kInfinity) continue;
+      const double weight = std::exp(scores[j - begin] - row.maximum);
+      row.sum += weight;
+      for (std::int64_t c = 0; c < width; ++c) row.values[c] += weight * v[j * width + c];
+    }
+    for (double& value : row.values) value = row.sum == 0 ? 0 : value / row.sum;
+    write_row(p, batch, queries.start + i, head, row);
+  }
+}
+
+}  // namespace
+
+void Problem::run_reference() const {
+  if (queries.packed) {
+    for (int entry = 0; entry < batch; ++entry) {
+      if (!span_of(queries, entry).ordered) return fill_rows(*this, 0, 0, queries.capacity, true);
+    }
+    const Span last = span_of(queries, batch - 1);
+    fill_rows(*this, 0, 0, span_of(queries, 0).start, false);
+    fill_rows(*this, 0, last.start + last.reserved, queries.capacity, false);
+  }
+  const std::array<std::string, 7> variables{"dot", "scale", "softcap", "scale_over_softcap", "bias", "slope", "distance"};
+  const ExprProgram rule(score_body(traits), variables);
+  for (int entry = 0; entry < batch; ++entry) {
+    const Span query_span = span_of(queries, entry), key_span = span_of(keys, entry);
+    const bool valid = query_span.valid && key_span.valid;
+    const std::int64_t end = queries.packed ? query_span.start + query_span.reserved : queries.capacity;
+    fill_rows(*this, entry, query_span.start + (valid ? query_span.length : 0), end, !valid);
+    if (!valid) continue;
+    for (int head = 0; head < heads; ++head) attend_head(*this, entry, head, query_span, key_span, rule);
+  }
+}
+
+}  // namespace warploom::attention_ops

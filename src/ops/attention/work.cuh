@@ -1,0 +1,87 @@
+// How attention is cut into tiles, and the order in which they run.
+#pragma once
+
+#include "device/base.cuh"
+#include "ops/attention/arguments.cuh"
+
+namespace warploom::device {
+
+/// One tile: a block of query rows of one head, against the key blocks that those rows can see.
+struct alignas(16) Work {
+  Sequence sequence;
+  int head;
+  int first_channel;  ///< Of V and the output, when they are too wide for one pass.
+  int first_row;      ///< Within the sequence.
+  int diagonal;       ///< Row i's diagonal is key i + diagonal.
+  int last_key_block, key_blocks;  ///< Visited from the last down. Every tile has at least one.
+};
+
+/// Keys `begin` up to `end`.
+struct KeyRange {
+  int begin, end;
+};
+
+WL_DEVICE KeyRange visible_keys(const ForwardArguments& args, const Work& work, int row) {
+  return {max(row + work.diagonal - args.window_left, 0),
+          min(row + work.diagonal + args.window_right + 1, work.sequence.keys)};
+}
+
+template <class T>
+WL_DEVICE T* address_of(const Strided& view, int batch, int head, int row) {
+  return static_cast<T*>(view.data) + batch * view.batch + head * view.head + row * view.row;
+}
+
+/// Numbers the tiles. Within a section of heads whose keys and values fit L2 together, the last rows come first: under
+/// a causal mask they are the longest, which leaves the short ones to even out the end.
+template <class Config>
+class TileOrder {
+ public:
+  WL_DEVICE TileOrder(const ForwardArguments& args, int tile_rows) : args_(args), tile_rows_(tile_rows) {}
+
+  WL_DEVICE u32 count() const {
+    return (Config::kRagged ? args_.queue->blocks : args_.batch * divide_up(args_.queries, tile_rows_)) * passes();
+  }
+
+  WL_DEVICE Work operator[](u32 tile) const {
+    Work work;
+    // Equal sequences are treated as one with all their heads, so that a section can span several.
+    u32 columns = passes();
+    if constexpr (Config::kRagged) {
+      work.sequence = reinterpret_cast<const Sequence*>(args_.queue + 1)[tile / passes()];
+      tile -= work.sequence.first_block * passes();
+    } else {
+      work.sequence = {.rows = args_.queries, .queries = args_.queries, .keys = args_.keys};
+      columns *= args_.batch;
+    }
+    const u32 blocks = divide_up(work.sequence.rows, tile_rows_);
+    const u32 group = args_.key_group * kSlices;
+    const u32 width = min(max(args_.section_keys / static_cast<u32>(work.sequence.keys + 1), 1U), columns / group) * group;
+    // Sections are counted from the end, so that the last one is full.
+    const u32 from_end = columns * blocks - 1 - tile;
+    const u32 skipped = from_end / (width * blocks) * width, section_width = min(width, columns - skipped);
+    const u32 within = from_end - skipped * blocks;
+    const u32 column = columns - 1 - skipped - within % section_width;
+    if constexpr (!Config::kRagged) work.sequence.batch = static_cast<int>(column / passes());
+    work.head = static_cast<int>(column % passes() / kSlices);
+    work.first_channel = static_cast<int>(column % kSlices) * Config::kSliceChannels;
+    work.first_row = static_cast<int>(within / section_width) * tile_rows_;
+    work.diagonal = args_.top_left != 0 ? 0 : work.sequence.keys - work.sequence.queries;
+
+    const int last_row = min(work.first_row + tile_rows_, work.sequence.queries) - 1;
+    const int begin = visible_keys(args_, work, work.first_row).begin, end = visible_keys(args_, work, last_row).end;
+    const bool blind = last_row < work.first_row || end <= begin;
+    work.last_key_block = blind ? 0 : (end - 1) / Config::kBlockKeys;
+    work.key_blocks = blind ? 1 : work.last_key_block + 1 - begin / Config::kBlockKeys;
+    return work;
+  }
+
+ private:
+  static constexpr u32 kSlices = divide_up(Config::kValueChannels, Config::kSliceChannels);
+  /// How many tiles each block of rows has.
+  WL_DEVICE u32 passes() const { return args_.heads * kSlices; }
+
+  const ForwardArguments& args_;
+  int tile_rows_;
+};
+
+}  // namespace warploom::device

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+namespace warploom {
+
+/// Writes a file that only its owner can read, and that others see whole or not at all. Returns whether it worked.
+bool publish_file(const std::filesystem::path& path, std::string_view bytes);
+
+}  // namespace warploom

@@ -1,0 +1,37 @@
+#include "runtime/kernel_source.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+
+namespace warploom {
+
+KernelSource& KernelSource::constant(std::string_view field, int value) {
+  return function(fmt::format("  static constexpr int {} = {};\n", field, value));
+}
+
+KernelSource& KernelSource::constant(std::string_view field, bool value) {
+  return function(fmt::format("  static constexpr bool {} = {};\n", field, value));
+}
+
+KernelSource& KernelSource::type(std::string_view field, std::string_view device_type) {
+  return function(fmt::format("  using {} = {};\n", field, device_type));
+}
+
+KernelSource& KernelSource::type(std::string_view field, DType element) {
+  constexpr std::array kDeviceTypes{"u8", "u8", "int", "i64", "f16", "bf16", "float", "double"};
+  return type(field, kDeviceTypes.at(static_cast<std::size_t>(element)));
+}
+
+KernelSource& KernelSource::function(std::string_view code) {
+  members_ += code;
+  return *this;
+}
+
+std::string KernelSource::text() const {
+  return fmt::format(
+      "#include \"device/math.cuh\"\n\nnamespace warploom::device {{\nstruct Config {{\n{}}};\n}}\n\n#include \"{}\"\n",
+      members_, file_);
+}
+
+}  // namespace warploom

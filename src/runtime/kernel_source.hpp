@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "warploom/dtype.hpp"
+
+namespace warploom {
+
+/// The generated part of a kernel: a `Config` struct with named fields, followed by an include of the template.
+class KernelSource {
+ public:
+  /// `file` is an embedded file that defines the entry point WL_KERNEL_NAME in terms of `Config`.
+  KernelSource(std::string_view name, std::string_view file) : name_(name), file_(file) {}
+
+  KernelSource& constant(std::string_view field, int value);
+  KernelSource& constant(std::string_view field, bool value);
+  KernelSource& type(std::string_view field, std::string_view device_type);
+  KernelSource& type(std::string_view field, DType element);
+  /// A member function, as `ExprProgram::device_function` prints it.
+  KernelSource& function(std::string_view code);
+
+  const std::string& name() const { return name_; }
+  std::string text() const;
+
+ private:
+  std::string name_, file_, members_;
+};
+
+}  // namespace warploom

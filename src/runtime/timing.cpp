@@ -1,0 +1,84 @@
+#include "warploom/timing.hpp"
+
+#include <algorithm>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "core/fail.hpp"
+#include "runtime/diagnostics.hpp"
+#include "runtime/driver.hpp"
+#include "runtime/gpu.hpp"
+
+namespace warploom {
+namespace {
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cuda::Result (*)(Handle)>;
+
+template <class Handle, class... Parameters>
+Owned<Handle> create(cuda::Result (*make)(Handle*, Parameters...), cuda::Result (*destroy)(Handle),
+                     std::type_identity_t<Parameters>... arguments) {
+  Handle handle = nullptr;
+  check(make(&handle, arguments...), "prepare a timing");
+  return {handle, destroy};
+}
+
+/// The first round warms up and is dropped.
+double median_of_rounds(int rounds, const std::function<double()>& round) {
+  round();
+  std::vector<double> samples(rounds);
+  std::generate(samples.begin(), samples.end(), round);
+  std::sort(samples.begin(), samples.end());
+  return samples[rounds / 2];
+}
+
+Owned<cuda::Graph> capture(cuda::Stream stream, const std::function<void()>& work) {
+  const Driver& api = driver();
+  check(api.begin_capture(stream, cuda::kCaptureThreadLocal), "begin a capture");
+  cuda::Graph graph = nullptr;
+  try {
+    work();
+  } catch (...) {
+    if (api.end_capture(stream, &graph) == cuda::kSuccess) api.destroy_graph(graph);
+    throw;
+  }
+  check(api.end_capture(stream, &graph), "end a capture");
+  return {graph, api.destroy_graph};
+}
+
+}  // namespace
+
+double time_calls(Device device, int calls, const std::function<void(int, Stream)>& call) {
+  if (calls < 1) reject("time_calls: calls is {}; expected at least 1", calls);
+  const auto call_all = [&](Stream stream) {
+    for (int index = 0; index < calls; ++index) call(index, stream);
+  };
+  if (!device.is_gpu()) {
+    return median_of_rounds(3, [&] {
+      Stopwatch stopwatch;
+      call_all({});
+      return stopwatch.lap() / calls;
+    });
+  }
+  const ContextScope scope(Gpu::of(device));
+  const Driver& api = driver();
+  check(api.synchronize_context(), "finish the queued work");
+  const auto stream = create(api.create_stream, api.destroy_stream, cuda::kStreamNonBlocking);
+  const auto graph = capture(stream.get(), [&] { call_all(stream.get()); });
+  const auto executable = create(api.instantiate_graph, api.destroy_graph_exec, graph.get(), 0);
+  const auto start = create(api.create_event, api.destroy_event, 0), stop = create(api.create_event, api.destroy_event, 0);
+  return median_of_rounds(7, [&] {
+    // A card slows down within tens of milliseconds of heavy work; the pause gives each round the same start.
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    check(api.record_event(start.get(), stream.get()), "record an event");
+    check(api.launch_graph(executable.get(), stream.get()), "launch a graph");
+    check(api.record_event(stop.get(), stream.get()), "record an event");
+    check(api.synchronize_stream(stream.get()), "finish the timed work");
+    float milliseconds = 0;
+    check(api.elapsed_milliseconds(&milliseconds, start.get(), stop.get()), "read a timer");
+    return milliseconds * 1e3 / calls;
+  });
+}
+
+}  // namespace warploom
