@@ -14,7 +14,7 @@ std::vector<KernelBinary> obtain_kernels(const std::vector<KernelSource>& source
   pending.reserve(sources.size());
   for (const KernelSource& source : sources) {
     const auto policy = pending.empty() ? std::launch::deferred : std::launch::async;
-    pending.push_back(std::async(policy, obtain_kernel, std::cref(source), architecture));
+    pending.push_back(std::async(policy, obtain_kernel, source.name(), source.text(), architecture));
   }
   std::vector<KernelBinary> binaries;
   binaries.reserve(sources.size());

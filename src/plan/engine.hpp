@@ -7,6 +7,7 @@
 
 #include "plan/operation.hpp"
 #include "runtime/kernel.hpp"
+#include "runtime/kernel_source.hpp"
 
 namespace warploom {
 

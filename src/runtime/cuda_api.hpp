@@ -19,7 +19,7 @@ using GraphExec = struct GraphExecHandle*;
 using MemoryPool = struct MemoryPoolHandle*;
 using Stream = CUstream_st*;
 
-inline constexpr Result kSuccess = 0, kInvalidValue = 1, kOutOfMemory = 2, kNoDevice = 100;
+inline constexpr Result kSuccess = 0, kOutOfMemory = 2, kNoDevice = 100;
 inline constexpr int kMultiprocessorCount = 16, kL2Bytes = 38, kCapabilityMajor = 75, kCapabilityMinor = 76,
                      kSharedBytesOptIn = 97;
 inline constexpr int kFunctionMaxDynamicShared = 8;

@@ -45,14 +45,13 @@ void dump(const std::string& name, const std::string& source, const CompiledKern
 
 }  // namespace
 
-KernelBinary obtain_kernel(const KernelSource& source, int architecture) {
-  const std::string text = source.text();
+KernelBinary obtain_kernel(const std::string& stem, const std::string& text, int architecture) {
   // wgmma and setmaxnreg exist only on the "a" target.
   std::vector<std::string> flags{fmt::format("-arch=sm_{}{}", architecture, architecture == 90 ? "a" : ""), "-std=c++20",
                                  "--ptxas-options=-v"};
   const std::string hash =
       hash_hex(fmt::format("{} {} {} {}", compiler_identity().fingerprint, templates_hash(), fmt::join(flags, " "), text));
-  const std::string name = fmt::format("{}_{}", source.name(), hash);
+  const std::string name = fmt::format("{}_{}", stem, hash);
 
   static auto& memory = *new OnceMap<std::string, KernelBinary>;
   std::string origin = "memory";

@@ -3,7 +3,6 @@
 #include <memory>
 
 #include "runtime/compiler.hpp"
-#include "runtime/kernel_source.hpp"
 #include "warploom/plan.hpp"
 
 namespace warploom {
@@ -14,6 +13,7 @@ struct KernelBinary {
 };
 
 /// Looks in memory, then on disk, then compiles. Threads compile different kernels at once, and one kernel once.
-KernelBinary obtain_kernel(const KernelSource& source, int architecture);
+/// `text` defines the entry point WL_KERNEL_NAME, whose name will start with `stem`.
+KernelBinary obtain_kernel(const std::string& stem, const std::string& text, int architecture);
 
 }  // namespace warploom

@@ -1,6 +1,7 @@
 #include "runtime/tensor_map.hpp"
 
 #include <array>
+#include <bit>
 
 #include "core/checker.hpp"
 #include "runtime/driver.hpp"
@@ -29,11 +30,12 @@ device::TensorMap make_tensor_map(const Tensor& tensor, std::initializer_list<in
     box_sizes[inner] = box.begin()[axis];
   }
   const int type = element_bytes == 1 ? cuda::kMapU8 : element_bytes == 2 ? cuda::kMapU16 : cuda::kMapU32;
-  device::TensorMap map;
+  // GCC does not always align a return value's slot, so the map is made elsewhere.
+  alignas(64) std::array<std::uint64_t, 16> map;
   check(driver().encode_tensor_map(&map, type, rank, tensor.data(), sizes.data(), &strides[1], box_sizes.data(),
                                    kSteps.data(), 0, cuda::kMapSwizzle128, cuda::kMapPromote128, 0),
         "describe a tensor to the copy engine");
-  return map;
+  return std::bit_cast<device::TensorMap>(map);
 }
 
 }  // namespace warploom

@@ -1,0 +1,105 @@
+// Asynchronous copies into shared memory. Each takes its destination at once, and reads its source as late as it may.
+#include <cstring>
+
+#include "sim/machine.hpp"
+#include "sim/tensor_map.hpp"
+
+namespace sim {
+namespace {
+
+using Proxy = SharedMemory::Proxy;
+
+Action copy_chunk(Statement& s) {
+  s.ignore({"cg", "ca", "shared", "global"});
+  const auto bytes = static_cast<u32>(s.operands.at(2).offset);
+  return per_lane([=, to = s.operands[0], from = s.operands[1], wanted = s.operands.back().registers[0]](Warp& w, int lane) {
+    const auto destination = static_cast<u32>(w.address(to, lane)), count = static_cast<u32>(w[wanted][lane]);
+    require(count <= bytes, "cp.async reads {} bytes for a copy of {}", count, bytes);
+    const u8* source = count == 0 ? nullptr : w.global(w.address(from, lane), count, bytes);
+    w.block->shared.begin_copy(destination, bytes);
+    w.copies.add(w.copies.open_group(), [=, &w] {
+      u8* out = w.block->shared.finish_copy(destination, bytes, Proxy::generic);
+      std::fill(std::copy_n(source, count, out), out + bytes, 0);
+      w.unfenced_writes.emplace_back(destination, bytes);
+    });
+  });
+}
+
+Action commit_chunks(Statement& s) {
+  return whole_warp(s, [](Warp& w) { w.copies.commit(); });
+}
+
+Action wait_for_chunks(Statement& s) {
+  return whole_warp(s, [pending = s.operands.at(0).offset](Warp& w) { w.copies.finish_all_but(pending); });
+}
+
+/// `read` gives the bytes in the order in which they lie before the swizzle.
+void start_bulk_copy(Block& block, u32 destination, u32 bytes, u32 swizzle_bytes, u32 barrier_address,
+                     const std::function<void(u8*)>& read) {
+  Mbarrier& barrier = block.mbarrier(barrier_address);
+  for (u32 at = 0; at < bytes; at += 16) block.shared.begin_copy(swizzled(destination + at, swizzle_bytes), 16);
+  block.cluster->copies.push_back({&barrier, [=, &block, &barrier] {
+    std::vector<u8> data(bytes);
+    read(data.data());
+    for (u32 at = 0; at < bytes; at += 16) {
+      std::memcpy(block.shared.finish_copy(swizzled(destination + at, swizzle_bytes), 16, Proxy::async), &data[at], 16);
+    }
+    barrier.update(0, -i64{bytes});
+  }});
+}
+
+void take_direction(Statement& s) {
+  require(s.take("shared::cluster") && s.take("global") && s.take("mbarrier::complete_tx::bytes"), "only loads are simulated");
+  s.take("L2::cache_hint");
+}
+
+Action copy_bytes(Statement& s) {
+  take_direction(s);
+  return per_lane([operands = s.operands](Warp& w, int lane) {
+    const auto destination = static_cast<u32>(w.address(operands[0], lane)), bytes = static_cast<u32>(w[operands[2].registers[0]][lane]);
+    require(bytes % 16 == 0, "a bulk copy of {} bytes is not a multiple of 16", bytes);
+    const u8* source = w.global(w.address(operands[1], lane), bytes, 16);
+    start_bulk_copy(w.block->cluster->owner_of(destination), destination, bytes, 0, w.address(operands[3], lane),
+                    [=](u8* out) { std::memcpy(out, source, bytes); });
+  });
+}
+
+Action copy_box(Statement& s) {
+  s.take_one({"1d", "2d", "3d", "4d", "5d"});
+  take_direction(s);
+  return per_lane([multicast = s.take("multicast::cluster"), operands = s.operands](Warp& w, int lane) {
+    TensorMap map{};
+    std::memcpy(&map, w.global(w.address(operands[1], lane), 128, 64), sizeof map);
+    require(map.magic == TensorMap::kMagic, "this is not an encoded tensor map");
+    std::vector<int> origin;
+    for (const int reg : std::span(operands[1].registers).subspan(1)) origin.push_back(static_cast<int>(w[reg][lane]));
+    require(origin.size() == map.rank, "{} coordinates for a tensor map of rank {}", origin.size(), map.rank);
+    require(origin[0] * map.element_bytes % 16 == 0, "misaligned box: it starts at column {}", origin[0]);
+    const auto destination = static_cast<u32>(w.address(operands[0], lane));
+    require(destination % 128 == 0, "misaligned box: its destination is not a multiple of 128");
+
+    const Mask blocks = multicast ? static_cast<u16>(w[operands[3].registers[0]][lane]) : 1U << (destination >> SharedMemory::kRankShift);
+    for_lanes(blocks, [&](int rank) {
+      start_bulk_copy(w.block->cluster->owner_of(rank << SharedMemory::kRankShift), destination, map.box_bytes(),
+                      map.swizzle_bytes, w.address(operands[2], lane), [=](u8* out) { map.gather(origin, out); });
+    });
+  });
+}
+
+Action prefetch(Statement& s) {
+  s.modifiers.clear();
+  return do_nothing;
+}
+
+const InstructionFamily kFamily{
+    {"cp.async", copy_chunk},
+    {"cp.async.commit_group", commit_chunks},
+    {"cp.async.wait_group", wait_for_chunks},
+    {"cp.async.bulk", copy_bytes},
+    {"cp.async.bulk.tensor", copy_box},
+    {"cp.async.bulk.prefetch", prefetch},
+    {"prefetch", prefetch},
+};
+
+}  // namespace
+}  // namespace sim
