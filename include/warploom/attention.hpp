@@ -49,6 +49,13 @@ struct AttentionOptions {
 WARPLOOM_API void attention(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v,
                             const AttentionOptions& options = {}, Stream stream = {});
 
+/// What a caller must allocate.
+struct AttentionShapes {
+  Dims out, statistics;
+  DType statistics_type;
+};
+WARPLOOM_API AttentionShapes attention_shapes(const Tensor& q, const Tensor& v);
+
 /// Attention prepared ahead of time, with scratch memory that the caller provides.
 class WARPLOOM_API AttentionPlan : public Plan {
  public:

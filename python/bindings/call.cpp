@@ -1,34 +1,25 @@
 #include "call.hpp"
 
 #include <array>
-#include <unordered_map>
 
 #include "core/fail.hpp"
 
 namespace warploom::python {
 namespace {
 
-/// The C table through which a type's arrays are read without any Python call, if it has one.
-const DLPackExchangeAPI* exchange_api(nb::handle array) {
-  static auto& known = *new std::unordered_map<PyObject*, const DLPackExchangeAPI*>;  // Guarded by the GIL.
-  const nb::handle type = array.type();
-  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
-  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
-  const DLPackExchangeAPI* api = nullptr;
-  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
-    api = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-    if (api->header.version.major != DLPACK_MAJOR_VERSION || api->dltensor_from_py_object_no_sync == nullptr) api = nullptr;
-  }
-  return known[type.inc_ref().ptr()] = api;
-}
-
 std::optional<DType> dtype_of(DLDataType type) {
   struct Match {
     int code;
     DType dtype;
   };
-  constexpr std::array<Match, 8> kMatches{{{kDLBfloat, bf16}, {kDLFloat, f16}, {kDLFloat, f32}, {kDLFloat, f64},
-                                           {kDLInt, i32}, {kDLInt, i64}, {kDLUInt, u8}, {kDLBool, boolean}}};
+  constexpr std::array<Match, 8> kMatches{{{kDLBfloat, bf16},
+                                           {kDLFloat, f16},
+                                           {kDLFloat, f32},
+                                           {kDLFloat, f64},
+                                           {kDLInt, i32},
+                                           {kDLInt, i64},
+                                           {kDLUInt, u8},
+                                           {kDLBool, boolean}}};
   for (const Match& match : kMatches) {
     if (type.code == match.code && type.bits == 8 * size_of(match.dtype) && type.lanes == 1) return match.dtype;
   }
@@ -39,35 +30,56 @@ bool is_gpu(int device_type) { return device_type == kDLCUDA || device_type == k
 
 }  // namespace
 
-Call::Call(const char* operation, nb::handle framework, nb::handle leader)
-    : operation_(operation), framework_(framework), leader_(leader), exchange_(exchange_api(leader)) {
-  if (exchange_ == nullptr) {
-    stream_ = static_cast<CUstream_st*>(PyLong_AsVoidPtr(framework.attr("stream")(leader).ptr()));
-    return;
+Call::Call(const char* operation, bool dispatched, const char* first_name, nb::handle first)
+    : operation_(operation), first_(first), type_(ArrayType::of(first)), may_dispatch_(!dispatched && type_.is_torch) {
+  if (!type_.framework) {
+    throw nb::type_error(fmt::format("{}: {} is of type {}; expected a PyTorch, CuPy, JAX or NumPy array", operation,
+                                     first_name, nb::inst_name(first).c_str())
+                             .c_str());
   }
-  DLTensor tensor;
-  if (exchange_->dltensor_from_py_object_no_sync(leader.ptr(), &tensor) != 0) throw nb::python_error();
-  if (is_gpu(tensor.device.device_type) &&
-      exchange_->current_work_stream(kDLCUDA, tensor.device.device_id, reinterpret_cast<void**>(&stream_)) != 0) {
-    throw nb::python_error();
+  needs_dispatcher_ = may_dispatch_ && type_.torch_is_watching();
+  if (type_.exchange == nullptr && !needs_dispatcher_) {
+    stream_ = static_cast<CUstream_st*>(PyLong_AsVoidPtr(type_.framework.attr("stream")(first).ptr()));
+  }
+  first_view_ = view(first_name, first);
+  if (const Device device = first_view_.device(); type_.exchange != nullptr && device.is_gpu()) {
+    if (type_.exchange->current_work_stream(kDLCUDA, device.gpu_index, reinterpret_cast<void**>(&stream_)) != 0)
+      throw nb::python_error();
   }
 }
 
 Tensor Call::view(const char* name, nb::handle array) {
-  // Another framework's array may be on another stream, which only `__dlpack__` orders against ours.
-  if (exchange_ == nullptr || exchange_api(array) != exchange_) return view_through_capsule(name, array);
-  DLTensor tensor;
-  if (exchange_->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) throw nb::python_error();
-  return convert(name, tensor);
+  const ArrayType& type = array.type().is(first_.type()) ? type_ : ArrayType::of(array);
+  if (!may_dispatch_ || !type.is_torch) return read(name, array, type);
+  try {
+    if (!needs_dispatcher_ && type.is_plain) {
+      const Tensor tensor = read(name, array, type);
+      if (!type.torch_must_see(array, tensor)) return tensor;
+    }
+  } catch (const nb::python_error&) {
+    // Meta tensors, and those inside vmap, have no memory to show. Any other error comes again after the dispatcher.
+  }
+  needs_dispatcher_ = true;
+  return {};
 }
 
 std::optional<Tensor> Call::optional_view(const char* name, nb::handle array) {
-  return array.is_none() ? std::nullopt : std::optional(view(name, array));
+  if (array.is_none()) return std::nullopt;
+  return view(name, array);
 }
 
-Tensor Call::view_through_capsule(const char* name, nb::handle array) {
+Tensor Call::read(const char* name, nb::handle array, const ArrayType& type) {
+  // Another library's array may be on another stream, which only `__dlpack__` orders against ours.
+  if (type.exchange == nullptr || type.exchange != type_.exchange) return read_capsule(name, array);
+  DLTensor tensor;
+  if (type.exchange->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) throw nb::python_error();
+  return convert(name, tensor);
+}
+
+Tensor Call::read_capsule(const char* name, nb::handle array) {
   if (!nb::hasattr(array, "__dlpack__")) {
-    throw nb::type_error(fmt::format("{}: {} is of type {}; expected an array", operation_, name, nb::inst_name(array).c_str()).c_str());
+    throw nb::type_error(
+        fmt::format("{}: {} is of type {}; expected an array", operation_, name, nb::inst_name(array).c_str()).c_str());
   }
   nb::object stream = nb::none();
   // DLPack numbers the legacy default stream 1.
@@ -75,10 +87,13 @@ Tensor Call::view_through_capsule(const char* name, nb::handle array) {
     stream = nb::int_(stream_ == nullptr ? 1 : reinterpret_cast<std::intptr_t>(stream_));
   }
   // The capsule is never marked as used, so dropping it gives the array back.
-  PyObject* capsule =
-      kept_.emplace_back(array.attr("__dlpack__")(nb::arg("stream") = stream, nb::arg("max_version") = nb::make_tuple(1, 0))).ptr();
+  PyObject* capsule = kept_
+                          .emplace_back(array.attr("__dlpack__")(nb::arg("stream") = stream,
+                                                                 nb::arg("max_version") = nb::make_tuple(1, 0)))
+                          .ptr();
   if (PyCapsule_IsValid(capsule, "dltensor_versioned") != 0) {
-    return convert(name, static_cast<DLManagedTensorVersioned*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"))->dl_tensor);
+    return convert(
+        name, static_cast<DLManagedTensorVersioned*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"))->dl_tensor);
   }
   const auto* managed = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
   if (managed == nullptr) throw nb::python_error();
@@ -88,8 +103,9 @@ Tensor Call::view_through_capsule(const char* name, nb::handle array) {
 Tensor Call::convert(const char* name, const DLTensor& tensor) const {
   const std::optional<DType> dtype = dtype_of(tensor.dtype);
   if (!dtype) {
-    reject("{}: {} has an unsupported {}-bit type (DLPack code {}); expected a float, bool, uint8, int32 or int64 array",
-           operation_, name, tensor.dtype.bits, tensor.dtype.code);
+    reject(
+        "{}: {} has an unsupported {}-bit type (DLPack code {}); expected a float, bool, uint8, int32 or int64 array",
+        operation_, name, tensor.dtype.bits, tensor.dtype.code);
   }
   const int place = tensor.device.device_type;
   if (!is_gpu(place) && place != kDLCPU && place != kDLCUDAHost) {
@@ -102,6 +118,23 @@ Tensor Call::convert(const char* name, const DLTensor& tensor) const {
   return {data, *dtype, shape, Dims(std::span(tensor.strides, tensor.ndim)), device};
 }
 
+Result Call::result(const Dims& shape, DType dtype) {
+  nb::object array;
+  if (shape == first_view_.shape() && dtype == first_view_.dtype()) {
+    array = type_.empty_like(first_);
+  } else {
+    nb::list sizes;
+    for (const std::int64_t size : shape) sizes.append(size);
+    array = type_.framework.attr("empty")(first_, sizes, name_of(dtype).data());
+  }
+  const Tensor tensor = read("a result", array, type_);
+  return {std::move(array), tensor};
+}
+
+void Call::finish() const {
+  if (!type_.finish.is_none()) type_.finish(first_);
+}
+
 Workspace Call::workspace_for(const Plan& plan) {
   const std::size_t bytes = plan.workspace_size();
   return {bytes == 0 ? nullptr : allocate(bytes, {}, stream_), bytes};
@@ -109,9 +142,9 @@ Workspace Call::workspace_for(const Plan& plan) {
 
 void* Call::allocate(std::size_t bytes, Device /*device*/, CUstream_st* /*stream*/) {
   const nb::gil_scoped_acquire gil;
-  const nb::object scratch = framework_.attr("empty")(leader_, nb::make_tuple(bytes), "uint8");
-  kept_.push_back(scratch);
-  return view("workspace", scratch).data();
+  const Result scratch = result({static_cast<std::int64_t>(bytes)}, u8);
+  kept_.push_back(scratch.array);
+  return scratch.view.data();
 }
 
 }  // namespace warploom::python

@@ -31,11 +31,13 @@ void bind_system(nb::module_& module) {
   module.def("version", version);
   module.def("gpu_count", gpu_count, unlocked, "How many NVIDIA GPUs this process sees; zero if there is no driver.");
   module.def("add_library_directory", add_library_directory);
-  module.def("synchronize_default_stream", [](int index) { synchronize(gpu(index)); }, unlocked);
-  module.def("take_index_error", [](std::optional<int> index) { return take_index_error(device_numbered(index)); },
-             nb::arg("gpu").none(),
-             "Whether a finished operation on that GPU (None: the CPU) met a bad length or offset since the last call.\n\n"
-             "Clears the flag. It does not wait for queued work.");
+  module.def(
+      "synchronize_default_stream", [](int index) { synchronize(gpu(index)); }, unlocked);
+  module.def(
+      "take_index_error", [](std::optional<int> index) { return take_index_error(device_numbered(index)); },
+      nb::arg("gpu").none(),
+      "Whether a finished operation on that GPU (None: the CPU) met a bad length or offset since the last call.\n\n"
+      "Clears the flag. It does not wait for queued work.");
   module.def("run_command", cli::run, unlocked);
 }
 

@@ -3,35 +3,11 @@
 from typing import Any, Literal, TypeVar
 
 from warploom import _core
-from warploom._frameworks import Framework, framework_of, needs_dispatcher
+from warploom._frameworks import is_compiling
 
 Array = TypeVar("Array")
 Alignment = Literal["bottom_right", "top_left"]
 Window = tuple[int | None, int | None]
-
-
-def allocate_results(framework: Framework, q: Any, v: Any, return_lse: bool, return_max_sum: bool) -> list[Any]:
-    """The output, log-sum-exp, row maximum and row sum, with None for those not wanted."""
-    shape = q.shape
-    try:
-        same_width = shape[-1] == v.shape[-1]
-    except (AttributeError, IndexError):
-        same_width = True  # The library reports what is wrong with them.
-    out = framework.empty_like(q) if same_width else framework.empty(q, (*shape[:-1], v.shape[-1]))
-    if not (return_lse or return_max_sum):
-        return [out, None, None, None]
-    rows, dtype = (*shape[:-3], *shape[-2:-1], *shape[-3:-2]), framework.statistics_type(q)
-    wanted = (return_lse, return_max_sum, return_max_sum)
-    return [out, *(framework.empty(q, rows, dtype) if want else None for want in wanted)]
-
-
-def run(arrays: tuple[Any, ...], settings: tuple[Any, ...], return_lse: bool, return_max_sum: bool) -> list[Any]:
-    q = arrays[0]
-    framework = framework_of("attention", "q", q)
-    results = allocate_results(framework, q, arrays[2], return_lse, return_max_sum)
-    _core.attention(framework, *results, *arrays, *settings)
-    framework.finish(q)
-    return results
 
 
 def attention(
@@ -89,16 +65,16 @@ def attention(
         InvalidArgumentError: An argument is wrong; the message names it.
         UnavailableError: GPU arrays were given, and the driver or NVRTC is missing.
     """
-    arrays = (q, k, v, bias, mask, alibi_slopes, sinks, q_lengths, kv_lengths, cu_seqlens_q, cu_seqlens_k)
     try:
         left, right = window
     except (TypeError, ValueError):
         raise TypeError(f"attention: window is {window!r}; expected a pair (left, right)") from None
-    settings = (causal, scale, left, right, alignment, softcap, engine)
-    if needs_dispatcher(arrays):
+    arguments = (
+        q, k, v, bias, mask, alibi_slopes, sinks, q_lengths, kv_lengths, cu_seqlens_q, cu_seqlens_k,
+        causal, scale, left, right, alignment, softcap, engine, return_lse, return_max_sum,
+    )  # fmt: skip
+    if is_compiling() or (results := _core.attention(*arguments)) is None:
         from warploom import _torch_ops
 
-        results = _torch_ops.attention(*arrays, *settings, return_lse, return_max_sum)
-    else:
-        results = run(arrays, settings, return_lse, return_max_sum)
-    return tuple(x for x in results if x is not None) if return_lse or return_max_sum else results[0]
+        results = _torch_ops.attention(*arguments)
+    return tuple(results) if return_lse or return_max_sum else results[0]

@@ -1,6 +1,5 @@
 from collections.abc import Sequence
-
-from warploom._frameworks import Framework
+from typing import Any
 
 def version() -> str: ...
 def gpu_count() -> int:
@@ -13,11 +12,6 @@ def add_library_directory(directory: str, /) -> None: ...
 def synchronize_default_stream(gpu: int, /) -> None: ...
 def run_command(arguments: Sequence[str], /) -> int: ...
 def attention(
-    framework: Framework,
-    out: object,
-    lse: object,
-    row_max: object,
-    row_sum: object,
     q: object,
     k: object,
     v: object,
@@ -36,4 +30,8 @@ def attention(
     alignment: str,
     softcap: float | None,
     engine: str,
-) -> None: ...
+    return_lse: bool,
+    return_max_sum: bool,
+    dispatched: bool = False,
+) -> list[Any] | None:
+    """None if the call has to go through PyTorch's dispatcher."""

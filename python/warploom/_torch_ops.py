@@ -4,11 +4,7 @@ from typing import Any
 
 import torch
 
-from warploom import _attention
-from warploom._frameworks import Torch
-
-_TORCH = Torch(torch)
-_ATTENTION_ARRAYS = 11
+from warploom import _core
 
 
 @torch.library.custom_op(
@@ -19,11 +15,13 @@ _ATTENTION_ARRAYS = 11
     " SymInt? window_left, SymInt? window_right, str alignment, float? softcap, str engine, bool return_lse,"
     " bool return_max_sum) -> Tensor[]",
 )
-def attention(*arguments: Any) -> list[torch.Tensor]:
-    results = _attention.run(arguments[:_ATTENTION_ARRAYS], arguments[_ATTENTION_ARRAYS:-2], *arguments[-2:])
-    return [result for result in results if result is not None]
+def attention(*arguments: Any) -> Any:
+    return _core.attention(*arguments, dispatched=True)
 
 
 @attention.register_fake
 def _attention_shapes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
-    return [result for result in _attention.allocate_results(_TORCH, q, v, *rest[-2:]) if result is not None]
+    return_lse, return_max_sum = rest[-2:]
+    out = torch.empty_like(q) if q.size(-1) == v.size(-1) else q.new_empty(*q.shape[:-1], v.size(-1))
+    rows, dtype = (*q.shape[:-3], q.size(-2), q.size(-3)), torch.promote_types(q.dtype, torch.float32)
+    return [out, *(q.new_empty(rows, dtype=dtype) for _ in range(return_lse + 2 * return_max_sum))]

@@ -26,13 +26,15 @@ struct Call {
   AttentionOptions options;
 
   Call to(Device device) const {
-    Call copy{Array(out.dtype(), out.shape(), device), q.to(device), k.to(device), v.to(device), slopes.to(device), options};
+    Call copy{
+        Array(out.dtype(), out.shape(), device), q.to(device), k.to(device), v.to(device), slopes.to(device), options};
     if (options.alibi_slopes) copy.options.alibi_slopes = copy.slopes;
     return copy;
   }
 
   double bytes() const {
-    return static_cast<double>(out.element_count() + q.element_count() + k.element_count() + v.element_count()) * size_of(q.dtype());
+    return static_cast<double>(out.element_count() + q.element_count() + k.element_count() + v.element_count()) *
+           size_of(q.dtype());
   }
 
   /// Counts only the scores that the masks keep.
@@ -42,7 +44,8 @@ struct Call {
     const std::int64_t right = options.causal ? 0 : std::min(options.window.right.value_or(everything), everything);
     std::int64_t scores = 0;
     for (std::int64_t diagonal = keys - queries; diagonal < keys; ++diagonal) {
-      scores += std::max<std::int64_t>(std::min(diagonal + right + 1, keys) - std::max<std::int64_t>(diagonal - left, 0), 0);
+      scores +=
+          std::max<std::int64_t>(std::min(diagonal + right + 1, keys) - std::max<std::int64_t>(diagonal - left, 0), 0);
     }
     return 2 * static_cast<double>(scores) * static_cast<double>(q.size(0) * q.size(2) * (q.size(3) + v.size(3)));
   }
@@ -52,17 +55,24 @@ Call make_call(const AttentionCase& spec) {
   const DType dtype = spec.dtype == "float32" ? f32 : spec.dtype == "float16" ? f16 : bf16;
   const int kv_heads = spec.kv_heads.value_or(spec.heads), keys = spec.kv_length.value_or(spec.length);
   const int value_size = spec.value_size.value_or(spec.head_size);
-  const Dims out{spec.batch, spec.length, spec.heads, value_size}, q{spec.batch, spec.length, spec.heads, spec.head_size};
+  const Dims out{spec.batch, spec.length, spec.heads, value_size},
+      q{spec.batch, spec.length, spec.heads, spec.head_size};
   const Dims k{spec.batch, keys, kv_heads, spec.head_size}, v{spec.batch, keys, kv_heads, value_size};
-  const AttentionOptions options{.causal = spec.causal, .window = {spec.window_left, spec.window_right}, .softcap = spec.softcap};
+  const AttentionOptions options{
+      .causal = spec.causal, .window = {spec.window_left, spec.window_right}, .softcap = spec.softcap};
   // A wrong shape is refused before any memory is filled.
-  const AttentionPlan checked({nullptr, dtype, out}, {nullptr, dtype, q}, {nullptr, dtype, k}, {nullptr, dtype, v}, options);
+  const AttentionPlan checked({nullptr, dtype, out}, {nullptr, dtype, q}, {nullptr, dtype, k}, {nullptr, dtype, v},
+                              options);
 
   std::mt19937 generator(spec.seed);
   std::vector<double> slopes(spec.heads);
   for (int head = 0; head < spec.heads; ++head) slopes[head] = std::exp2(-8.0 * (head + 1) / spec.heads);
-  Call call{Array(dtype, out), random_array(dtype, q, generator), random_array(dtype, k, generator),
-            random_array(dtype, v, generator), Array(f32, {spec.heads}, slopes), options};
+  Call call{Array(dtype, out),
+            random_array(dtype, q, generator),
+            random_array(dtype, k, generator),
+            random_array(dtype, v, generator),
+            Array(f32, {spec.heads}, slopes),
+            options};
   if (spec.alibi) call.options.alibi_slopes = call.slopes;
   return call;
 }
@@ -91,7 +101,8 @@ double worst_row_error(const Call& call, const Tensor& result, int seed) {
       if (distance > (options.causal ? 0 : options.window.right.value_or(distance))) break;
       if (-distance > options.window.left.value_or(-distance)) continue;
       double score = 0;
-      for (std::int64_t c = 0; c < depth; ++c) score += at(call.q, {batch, row, head, c}) * at(call.k, {batch, key, kv_head, c});
+      for (std::int64_t c = 0; c < depth; ++c)
+        score += at(call.q, {batch, row, head, c}) * at(call.k, {batch, key, kv_head, c});
       score /= std::sqrt(depth);
       if (options.softcap) score = *options.softcap * std::tanh(score / *options.softcap);
       // Measured from the row's nearest key, so that a row far from every key does not underflow.
@@ -123,7 +134,8 @@ double host_microseconds(int repeats, const Work& work) {
 
 /// The time at the card's measured limits, which are known for 16-bit work on the H100 SXM alone.
 std::optional<double> microseconds_at_limit(const Call& call, Device device) {
-  if (!device.is_gpu() || gpu_info(device).name != "NVIDIA H100 80GB HBM3" || call.q.dtype() == f32) return std::nullopt;
+  if (!device.is_gpu() || gpu_info(device).name != "NVIDIA H100 80GB HBM3" || call.q.dtype() == f32)
+    return std::nullopt;
   return std::max(call.flops() / 800e6, call.bytes() / 3.17e6);
 }
 
@@ -133,7 +145,9 @@ Report bench_attention(const AttentionCase& spec) {
   const Device device = spec.cpu || (!spec.gpu && gpu_count() == 0) ? cpu : gpu(spec.gpu.value_or(0));
   const Call host = make_call(spec);
   // Enough copies that each call finds its inputs outside L2.
-  const int copies = device.is_gpu() ? std::clamp(static_cast<int>(std::ceil(4.0 * gpu_info(device).l2_bytes / host.bytes())), 2, 64) : 1;
+  const int copies =
+      device.is_gpu() ? std::clamp(static_cast<int>(std::ceil(4.0 * gpu_info(device).l2_bytes / host.bytes())), 2, 64)
+                      : 1;
   std::vector<Call> calls(copies);
   for (Call& call : calls) call = host.to(device);
   const Call& first = calls[0];
@@ -147,7 +161,8 @@ Report bench_attention(const AttentionCase& spec) {
 
   Report stages;
   const auto on_cpu = [](const Tensor& tensor) { return Tensor(nullptr, tensor.dtype(), tensor.shape()); };
-  stages["check arguments"] = host_microseconds(100, [&] { AttentionPlan(on_cpu(host.out), host.q, host.k, host.v, host.options); });
+  stages["check arguments"] =
+      host_microseconds(100, [&] { AttentionPlan(on_cpu(host.out), host.q, host.k, host.v, host.options); });
   for (const StageTime& stage : plan.stage_times()) stages[stage.stage] = stage.microseconds;
   stages["first call"] = host_microseconds(1, [&] { run(0, {}); });
   if (device.is_gpu()) stages["warm call"] = host_microseconds(20, [&] { run(0, {}); });

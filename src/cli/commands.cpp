@@ -19,14 +19,17 @@ void add_attention_options(CLI::App& command, AttentionCase& spec) {
   command.add_option("--kv-heads", spec.kv_heads, "Key and value heads [heads]")->check(positive);
   command.add_option("-d,--head-size", spec.head_size, "Channels of q and k")->check(positive)->capture_default_str();
   command.add_option("--value-size", spec.value_size, "Channels of v [head size]")->check(positive);
-  command.add_option("--dtype", spec.dtype)->check(CLI::IsMember({"bfloat16", "float16", "float32"}))->capture_default_str();
+  command.add_option("--dtype", spec.dtype)
+      ->check(CLI::IsMember({"bfloat16", "float16", "float32"}))
+      ->capture_default_str();
   command.add_flag("--causal", spec.causal, "Hide the keys after the diagonal");
   command.add_option("--window-left", spec.window_left, "Keys kept before the diagonal");
   command.add_option("--window-right", spec.window_right, "Keys kept after the diagonal");
   command.add_option("--softcap", spec.softcap, "Soft cap on the scores");
   command.add_flag("--alibi", spec.alibi, "Add ALiBi");
   command.add_option("--engine", spec.engine, "An engine and its knobs, as in hopper:block_keys=96");
-  auto* gpu = command.add_option("--gpu", spec.gpu, "Which GPU [0, or the CPU if there is none]")->check(CLI::Range(0, 1023));
+  auto* gpu =
+      command.add_option("--gpu", spec.gpu, "Which GPU [0, or the CPU if there is none]")->check(CLI::Range(0, 1023));
   command.add_flag("--cpu", spec.cpu, "Run the CPU reference")->excludes(gpu);
   command.add_option("--seed", spec.seed, "Seed of the random inputs")->capture_default_str();
 }

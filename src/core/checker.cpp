@@ -83,8 +83,7 @@ void Checker::outputs_apart(std::initializer_list<Named> outputs, std::initializ
       if (absent(other)) return;
       const Extent extent(*other.tensor);
       if (written.end <= extent.begin || extent.end <= written.begin) return;
-      if (written.holds(extent) || extent.holds(written) ||
-          output.tensor->data() == other.tensor->data()) {
+      if (written.holds(extent) || extent.holds(written) || output.tensor->data() == other.tensor->data()) {
         refuse("{} overlaps {}; expected an output with memory of its own", output.name, other.name);
       }
     };

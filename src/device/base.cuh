@@ -3,7 +3,8 @@
 #include "device/types.cuh"
 
 #define WL_DEVICE __device__ __forceinline__
-// Loops over registers count with an index: a range-for is not always unrolled in full, and the values then go to memory.
+// Loops over registers count with an index: a range-for is not always unrolled in full, and the values then go to
+// memory.
 #define WL_UNROLL _Pragma("unroll")
 #define WL_NO_UNROLL _Pragma("unroll 1")
 

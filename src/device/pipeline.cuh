@@ -63,7 +63,8 @@ class Cursor {
 /// One thread starts to fill a swizzled tile. With `sharers` 2, both blocks of a cluster want it: each fetches
 /// half of the rows for both, and the map's box has that many rows.
 template <class Tile>
-WL_DEVICE void start_tile_load(Tile& tile, const TensorMap& map, ptx::BoxOrigin at, ptx::Barrier& full, int sharers = 1) {
+WL_DEVICE void start_tile_load(Tile& tile, const TensorMap& map, ptx::BoxOrigin at, ptx::Barrier& full,
+                               int sharers = 1) {
   full.arrive_expecting(sizeof tile);
   const int first_row = sharers == 1 ? 0 : ptx::cluster_rank() * (Tile::kRows / 2);
   WL_UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {

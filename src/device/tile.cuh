@@ -67,7 +67,8 @@ WL_DEVICE void start_tile_copy(Tile& tile, const MatrixView<typename Tile::Eleme
     WL_UNROLL for (int rows = 0; rows < Tile::kRows; rows += kPassRows) {
       if (rows + kPassRows > Tile::kRows && rows + first_row >= Tile::kRows) break;
       WL_UNROLL for (int columns = 0; columns < Tile::kColumns; columns += kPassColumns) {
-        const int left = columns + kPassColumns <= source.columns ? Tile::kChunkColumns : source.columns - columns - first_column;
+        const int left =
+            columns + kPassColumns <= source.columns ? Tile::kChunkColumns : source.columns - columns - first_column;
         const int count = rows + first_row < source.rows ? clamp(left, 0, Tile::kChunkColumns) : 0;
         ptx::copy_chunk(shared_address(tile.chunk(rows + first_row, columns + first_column)),
                         start + rows * source.row_stride + columns, count * static_cast<int>(sizeof(T)));
@@ -92,7 +93,8 @@ WL_DEVICE void load_operand_step(u32 (&step)[4], Tile& tile, int row, int column
 
 template <class T, int kColumns, class Tile>
 WL_DEVICE void load_operand(Operand<T, kColumns>& operand, Tile& tile, int row) {
-  WL_UNROLL for (int step = 0; step < kColumns / 16; ++step) load_operand_step(operand.steps[step], tile, row, 16 * step);
+  WL_UNROLL for (int step = 0; step < kColumns / 16; ++step)
+      load_operand_step(operand.steps[step], tile, row, 16 * step);
 }
 
 }  // namespace warploom::device

@@ -36,10 +36,12 @@ WL_DEVICE void multiply_transposed(Accumulator<N> (&d)[kStrips], TileA& a, int f
   const int lane = lane_index();
   _Pragma("unroll (kSame<T, float> ? 1 : 16)") for (int column = 0; column < TileB::kColumns; column += kStepColumns) {
     u32 left[kStrips][4];
-    WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) load_operand_step(left[strip], a, first_row + 16 * strip, column);
+    WL_UNROLL for (int strip = 0; strip < kStrips; ++strip)
+        load_operand_step(left[strip], a, first_row + 16 * strip, column);
     WL_UNROLL for (int n = 0; n < N; n += 16) {
       u32 right[4];
-      ptx::load_matrices(right, shared_address(b.chunk(n + lane % 8 + lane / 16 * 8, column + lane / 8 % 2 * TileB::kChunkColumns)));
+      ptx::load_matrices(
+          right, shared_address(b.chunk(n + lane % 8 + lane / 16 * 8, column + lane / 8 % 2 * TileB::kChunkColumns)));
       WL_UNROLL for (int i = 0; i < 2 * kStrips; ++i) {
         const int strip = i / 2, side = i % 2;
         float* out = &d[strip].values[n / 2 + 4 * side];

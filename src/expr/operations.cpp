@@ -4,16 +4,18 @@
 #include "expr/node.hpp"
 
 // `value` is a formula over the doubles a, b and c.
-#define WL_OPERATION(typing, text, code, value, ...)                                                           \
-  static constexpr ExprOperation kOperation{                                                                   \
-      ExprOperation::Typing::typing, text, code,                                                               \
+#define WL_OPERATION(typing, text, code, value, ...)                                                              \
+  static constexpr ExprOperation kOperation{                                                                      \
+      ExprOperation::Typing::typing, text, code,                                                                  \
       [](double a, [[maybe_unused]] double b, [[maybe_unused]] double c) { return static_cast<double>(value); }}; \
   return apply(kOperation, {__VA_ARGS__})
 
 namespace warploom {
 
 Expr operator-(const Expr& x) { WL_OPERATION(arithmetic, "(-{})", "math::negate({})", -a, x); }
-Expr operator+(const Expr& x, const Expr& y) { WL_OPERATION(arithmetic, "({} + {})", "math::add({}, {})", a + b, x, y); }
+Expr operator+(const Expr& x, const Expr& y) {
+  WL_OPERATION(arithmetic, "({} + {})", "math::add({}, {})", a + b, x, y);
+}
 Expr operator-(const Expr& x, const Expr& y) {
   WL_OPERATION(arithmetic, "({} - {})", "math::subtract({}, {})", a - b, x, y);
 }

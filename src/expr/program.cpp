@@ -13,7 +13,9 @@ namespace {
 
 using Type = Expr::Type;
 
-std::string_view device_type(Type type) { return type == Type::real ? "float" : type == Type::integer ? "int" : "bool"; }
+std::string_view device_type(Type type) {
+  return type == Type::real ? "float" : type == Type::integer ? "int" : "bool";
+}
 
 double as_type(Type type, double value) {
   if (type == Type::boolean) return value != 0 ? 1 : 0;
@@ -87,7 +89,8 @@ std::string ExprProgram::text() const {
       texts.push_back(node.name.empty() ? constant_text(node) : node.name);
       continue;
     }
-    std::string text = fill(node.operation->text, {texts[step.operands[0]], texts[step.operands[1]], texts[step.operands[2]]});
+    std::string text =
+        fill(node.operation->text, {texts[step.operands[0]], texts[step.operands[1]], texts[step.operands[2]]});
     // Writing a shared part out at each use would grow exponentially.
     if (step.uses > 1) {
       const std::string label = fmt::format("_{}", texts.size());

@@ -29,7 +29,8 @@ BuiltPlan::BuiltPlan(const Operation& operation, const PlanOptions& options)
   const char* family = operation.family().name;
   if (!device_.is_gpu() && options.target == 0) {
     if ((!options.engine.empty() && options.engine != engine_) || !options.config.empty()) {
-      reject("{}: the engine is '{}', but CPU tensors run only 'reference', which has no knobs", family, options.engine);
+      reject("{}: the engine is '{}', but CPU tensors run only 'reference', which has no knobs", family,
+             options.engine);
     }
     return;
   }
@@ -70,7 +71,8 @@ void BuiltPlan::configure(const Operation& operation, const GpuInfo& gpu, const 
     return;
   }
   reject("{}: no engine{} runs this call on {} ({})", family.name,
-         options.engine.empty() ? "" : fmt::format(" named '{}'", options.engine), gpu.name, fmt::join(objections, "; "));
+         options.engine.empty() ? "" : fmt::format(" named '{}'", options.engine), gpu.name,
+         fmt::join(objections, "; "));
 }
 
 std::size_t BuiltPlan::workspace_size(const Operation& operation) const {
@@ -79,7 +81,8 @@ std::size_t BuiltPlan::workspace_size(const Operation& operation) const {
 
 void BuiltPlan::run(const Operation& operation, Workspace workspace, Stream stream) const {
   const char* family = operation.family().name;
-  if (launcher_ && gpu_ == nullptr) reject("{}: this plan was compiled for a target; make it without one to run it", family);
+  if (launcher_ && gpu_ == nullptr)
+    reject("{}: this plan was compiled for a target; make it without one to run it", family);
   if (operation.empty()) return;
   // The reference has nothing to specialise, but a plan behaves the same on every device.
   if (operation.device() != device_ || operation.signature() != signature_) {
@@ -105,7 +108,8 @@ void BuiltPlan::run_eagerly(const Operation& operation, Stream stream) const {
 }
 
 Plan::Plan(const Operation& operation, const PlanOptions& options)
-    : built_(std::make_shared<const BuiltPlan>(operation, options)), workspace_size_(built_->workspace_size(operation)) {}
+    : built_(std::make_shared<const BuiltPlan>(operation, options)),
+      workspace_size_(built_->workspace_size(operation)) {}
 
 std::string_view Plan::engine() const { return built_->engine_; }
 const Config& Plan::config() const { return built_->config_; }

@@ -14,7 +14,8 @@ struct PlanKey {
 
   friend bool operator==(const PlanKey&, const PlanKey&) = default;
   friend bool operator<(const PlanKey& a, const PlanKey& b) {
-    return std::tuple(a.family, a.gpu_index, a.signature.bytes()) < std::tuple(b.family, b.gpu_index, b.signature.bytes());
+    return std::tuple(a.family, a.gpu_index, a.signature.bytes()) <
+           std::tuple(b.family, b.gpu_index, b.signature.bytes());
   }
 };
 

@@ -16,7 +16,8 @@ class Knobs {
  public:
   Knobs(std::string_view engine, const Config& requested) : engine_(engine), requested_(requested) {}
 
-  /// The caller's value for `name` if there is one, which must be `low`, `low + step`, ... up to `high`; else `preferred`.
+  /// The caller's value for `name` if there is one, which must be `low`, `low + step`, ... up to `high`; else
+  /// `preferred`.
   int choose(std::string_view name, int preferred, int low, int high, int step = 1);
   /// Refuses a combination of values that cannot work.
   void require(bool condition, std::string_view reason) const;

@@ -39,7 +39,8 @@ fs::path find_nvrtc() {
       if (fs::is_regular_file(path, ignored)) return path;
     }
   }
-  fail(ErrorKind::unavailable, "NVRTC (libnvrtc.so, version 12 to {}) was not found. {}", driver_version / 1000, kAdvice);
+  fail(ErrorKind::unavailable, "NVRTC (libnvrtc.so, version 12 to {}) was not found. {}", driver_version / 1000,
+       kAdvice);
 }
 
 CompilerIdentity identify() {
@@ -72,7 +73,8 @@ struct Nvrtc {
 
   template <class... Arguments>
   void call(const std::string& name, Arguments... arguments) const {
-    if (const int status = try_call(name, arguments...)) fail(ErrorKind::compilation, "{} failed with {}", name, status);
+    if (const int status = try_call(name, arguments...))
+      fail(ErrorKind::compilation, "{} failed with {}", name, status);
   }
 
   std::string fetch(Program program, const std::string& what) const {
@@ -121,7 +123,8 @@ CompiledKernel compile(const std::string& source, std::span<const std::string> f
   Program program = nullptr;
   api.call("nvrtcCreateProgram", &program, source.c_str(), "kernel.cu", static_cast<int>(paths.size()), texts.data(),
            paths.data());
-  const std::shared_ptr<ProgramHandle> owner(program, [&](Program done) { api.try_call("nvrtcDestroyProgram", &done); });
+  const std::shared_ptr<ProgramHandle> owner(program,
+                                             [&](Program done) { api.try_call("nvrtcDestroyProgram", &done); });
   const int status = api.try_call("nvrtcCompileProgram", program, static_cast<int>(options.size()), options.data());
   std::string report = api.fetch_text(program, "ProgramLog");
   if (status != 0) fail(ErrorKind::compilation, "NVRTC {} could not compile a kernel:\n{}", compiler_version(), report);

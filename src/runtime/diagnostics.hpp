@@ -17,7 +17,8 @@ bool logging();
 
 template <class... Values>
 void log_line(fmt::format_string<Values...> format, Values&&... values) {
-  if (logging()) std::fputs(("warploom: " + fmt::format(format, std::forward<Values>(values)...) + "\n").c_str(), stderr);
+  if (logging())
+    std::fputs(("warploom: " + fmt::format(format, std::forward<Values>(values)...) + "\n").c_str(), stderr);
 }
 
 /// A range on a profiler's timeline. Next to free when no profiler is attached.

@@ -86,8 +86,8 @@ void DiskCache::store(const std::string& key, const CompiledKernel& kernel) cons
   if (directory_.empty()) return;
   const auto size = [](const std::string& part) { return static_cast<std::uint32_t>(part.size()); };
   const PartSizes sizes{size(kernel.cubin), size(kernel.ptx), size(kernel.report)};
-  const std::string body =
-      std::string(reinterpret_cast<const char*>(sizes.data()), sizeof sizes) + kernel.cubin + kernel.ptx + kernel.report;
+  const std::string body = std::string(reinterpret_cast<const char*>(sizes.data()), sizeof sizes) + kernel.cubin +
+                           kernel.ptx + kernel.report;
   if (!publish_file(directory_ / key, std::string(kMagic) + hash_hex(key + body) + body)) {
     log_line("could not write {} to the cache in {}", key, directory_.string());
   }

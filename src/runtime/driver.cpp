@@ -24,7 +24,8 @@ Driver load() {
   Driver api;
   const auto find = [&](const char* symbol) {
     void* address = dlsym(library, symbol);
-    if (address == nullptr) fail(ErrorKind::unavailable, "The CUDA driver is too old: it lacks {}. {}", symbol, kAdvice);
+    if (address == nullptr)
+      fail(ErrorKind::unavailable, "The CUDA driver is too old: it lacks {}. {}", symbol, kAdvice);
     return address;
   };
 #define WL_FIND(member, symbol, ...) api.member = reinterpret_cast<decltype(api.member)>(find(#symbol));

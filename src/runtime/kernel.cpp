@@ -39,7 +39,8 @@ void Kernel::launch_untyped(const LaunchShape& shape, const void* arguments, cud
                             0};
   if (overlaps_previous_) attributes[config.attribute_count++] = {cuda::kLaunchOverlapsPrevious, {1}};
   if (shape.cluster_size > 1) {
-    attributes[config.attribute_count++] = {cuda::kLaunchClusterDimension, {static_cast<unsigned>(shape.cluster_size), 1, 1}};
+    attributes[config.attribute_count++] = {cuda::kLaunchClusterDimension,
+                                            {static_cast<unsigned>(shape.cluster_size), 1, 1}};
   }
   void* parameter = const_cast<void*>(arguments);
   check(driver().launch(&config, function_, &parameter, nullptr), "launch a kernel");

@@ -67,7 +67,8 @@ double time_calls(Device device, int calls, const std::function<void(int, Stream
   const auto stream = create(api.create_stream, api.destroy_stream, cuda::kStreamNonBlocking);
   const auto graph = capture(stream.get(), [&] { call_all(stream.get()); });
   const auto executable = create(api.instantiate_graph, api.destroy_graph_exec, graph.get(), 0);
-  const auto start = create(api.create_event, api.destroy_event, 0), stop = create(api.create_event, api.destroy_event, 0);
+  const auto start = create(api.create_event, api.destroy_event, 0),
+             stop = create(api.create_event, api.destroy_event, 0);
   return median_of_rounds(7, [&] {
     // A card slows down within tens of milliseconds of heavy work; the pause gives each round the same start.
     std::this_thread::sleep_for(std::chrono::milliseconds(10));

@@ -92,7 +92,8 @@ class HopperProbe : public testing::Test {
 
 TEST_F(HopperProbe, WarpgroupProducts) {
   for (const char* type : {"f16", "bf16"}) {
-    for (const char* call : {"start_multiply_transposed(d, tiles.a, tiles.bt)", "start_multiply_transposed(d, a, tiles.bt)", "start_multiply(d, a, tiles.b, false)"}) {
+    for (const char* call : {"start_multiply_transposed(d, tiles.a, tiles.bt)",
+                             "start_multiply_transposed(d, a, tiles.bt)", "start_multiply(d, a, tiles.b, false)"}) {
       // Both sizes cross from one panel into a second.
       const std::string body = fmt::format("using T = {};", type) + R"(
         struct Tiles { SwizzledTile<T, 64, 80> a; SwizzledTile<T, 96, 80> bt; SwizzledTile<T, 80, 96> b; };
@@ -104,7 +105,8 @@ TEST_F(HopperProbe, WarpgroupProducts) {
         load_operand(a, tiles.a, thread / 32 * 16);
         Accumulator<96> d;
         d.clear();)" + call + "; finish_products<0>(d); save(data, d);";
-      const Probe probe{.body = body, .data = std::vector<std::uint32_t>(6144), .threads = 128, .declarations = kMatrices};
+      const Probe probe{
+          .body = body, .data = std::vector<std::uint32_t>(6144), .threads = 128, .declarations = kMatrices};
       EXPECT_EQ(probe.run(), product(64, 96, 80)) << type << " " << call;
     }
   }
@@ -132,7 +134,8 @@ TEST_F(HopperProbe, BoxesAreSwizzledZeroFilledAndMulticast) {
     const auto result = probe.run();
     for (int i = 0; i < 512 * blocks; ++i) {
       const int row = i % 512 / 32, column = (i % 32 / 4 ^ row % 8) * 4 + i % 4;
-      ASSERT_EQ(result[i], row < 10 && column < 24 ? (row + 10U) * 24 + column + 1 : 0U) << blocks << " blocks, word " << i;
+      ASSERT_EQ(result[i], row < 10 && column < 24 ? (row + 10U) * 24 + column + 1 : 0U)
+          << blocks << " blocks, word " << i;
     }
   }
 }

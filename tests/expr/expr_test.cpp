@@ -44,13 +44,32 @@ TEST(Expr, RefusesMistakes) {
 }
 
 TEST(Expr, EveryOperationHasTheSameValueOnTheGpu) {
-  const std::vector<Expr> formulas{-kX, kX + kN, kX - kY, kX * kY, kX / kY, -kN + kN * kN - 3, kN * 2'000'000'000, kX == kY, kN != 2,
-                                   kX < kY, kX <= kN, kX > 0.25, kN >= 0, !(kX < 0) || (kY < 0 && Expr(true)), abs(kX) + abs(kN),
-                                   minimum(kX, kY), maximum(kX, NAN), minimum(kN, 1) + maximum(kN, 1), exp(kX), log(abs(kX)),
-                                   sqrt(abs(kY)), tanh(kX), fma(kX, kY, kN), where(kX < kY, kN, -INFINITY)};
-  Probe probe{.body = "const Variables in{__uint_as_float(data[thread]), __uint_as_float(data[32 + thread]), thread - 16};",
-              .data = std::vector<std::uint32_t>(32 * formulas.size()),
-              .declarations = "struct Variables { float x, y; int n; }; struct Formulas { using Math = PreciseMath;"};
+  const std::vector<Expr> formulas{-kX,
+                                   kX + kN,
+                                   kX - kY,
+                                   kX * kY,
+                                   kX / kY,
+                                   -kN + kN * kN - 3,
+                                   kN * 2'000'000'000,
+                                   kX == kY,
+                                   kN != 2,
+                                   kX<kY, kX <= kN, kX> 0.25,
+                                   kN >= 0,
+                                   !(kX < 0) || (kY < 0 && Expr(true)),
+                                   abs(kX) + abs(kN),
+                                   minimum(kX, kY),
+                                   maximum(kX, NAN),
+                                   minimum(kN, 1) + maximum(kN, 1),
+                                   exp(kX),
+                                   log(abs(kX)),
+                                   sqrt(abs(kY)),
+                                   tanh(kX),
+                                   fma(kX, kY, kN),
+                                   where(kX < kY, kN, -INFINITY)};
+  Probe probe{
+      .body = "const Variables in{__uint_as_float(data[thread]), __uint_as_float(data[32 + thread]), thread - 16};",
+      .data = std::vector<std::uint32_t>(32 * formulas.size()),
+      .declarations = "struct Variables { float x, y; int n; }; struct Formulas { using Math = PreciseMath;"};
   for (std::size_t i = 0; i < formulas.size(); ++i) {
     probe.declarations += ExprProgram(formulas[i]).device_function(fmt::format("f{}", i));
     probe.body += fmt::format("data[{} + thread] = __float_as_uint(Formulas::f{}(in));", 32 * i, i);
@@ -62,7 +81,8 @@ TEST(Expr, EveryOperationHasTheSameValueOnTheGpu) {
   const std::vector<std::uint32_t> results = probe.run();
   for (std::size_t i = 0; i < results.size(); ++i) {
     const std::size_t lane = i % 32;
-    const double want = formulas[i / 32].evaluate({{"x", std::bit_cast<float>(probe.data[lane])}, {"y", std::bit_cast<float>(probe.data[32 + lane])},
+    const double want = formulas[i / 32].evaluate({{"x", std::bit_cast<float>(probe.data[lane])},
+                                                   {"y", std::bit_cast<float>(probe.data[32 + lane])},
                                                    {"n", static_cast<double>(lane) - 16}});
     const double got = std::bit_cast<float>(results[i]);
     ASSERT_TRUE(got == want || (std::isnan(got) && std::isnan(want)) || std::abs(got - want) <= 1e-6 * std::abs(want))

@@ -8,17 +8,20 @@ namespace warploom::test {
 namespace {
 
 AttentionPlan plan_for(AttentionCall& call, const PlanOptions& choices = {}) {
-  return {call.tensor("out"), call.tensor("q"), call.tensor("k"), call.tensor("v"), call.options(Side::device), choices};
+  return {call.tensor("out"), call.tensor("q"),           call.tensor("k"),
+          call.tensor("v"),   call.options(Side::device), choices};
 }
 
 void run_plan(const AttentionPlan& plan, AttentionCall& call, Workspace workspace = {}) {
-  plan.run(call.tensor("out"), call.tensor("q"), call.tensor("k"), call.tensor("v"), call.options(Side::device), workspace);
+  plan.run(call.tensor("out"), call.tensor("q"), call.tensor("k"), call.tensor("v"), call.options(Side::device),
+           workspace);
 }
 
 const Scenario kRagged{.batch = 2, .options = {.causal = true}, .statistics = true, .key_lengths = {64, 9}};
 
 TEST(Plan, ServesNewSizesWithoutCompiling) {
-  AttentionCall first({.channels = 128}), second({.batch = 3, .queries = 130, .keys = 77, .heads = 4, .key_heads = 1, .channels = 128});
+  AttentionCall first({.channels = 128}),
+      second({.batch = 3, .queries = 130, .keys = 77, .heads = 4, .key_heads = 1, .channels = 128});
   const AttentionPlan plan = plan_for(first);
   EXPECT_EQ(plan.engine(), on_hopper() ? "hopper" : "portable");
   run_plan(plan, second);
@@ -77,7 +80,12 @@ TEST(Eager, TakesScratchFromTheStreamsAllocator) {
     bool full = true;
   } allocator;
   AttentionCall call(kRagged);
-  EXPECT_TRUE(fails_with("The allocator had no", [&] { call.run("", {nullptr, &allocator}); }, ErrorKind::out_of_memory));
+  EXPECT_TRUE(fails_with(
+      "The allocator had no",
+      [&] {
+        call.run("", {nullptr, &allocator});
+      },
+      ErrorKind::out_of_memory));
   allocator.full = false;
   call.run("", {nullptr, &allocator});
   EXPECT_TRUE(call.matches_reference());
@@ -107,8 +115,12 @@ TEST(Eager, ManyThreadsOnTheirOwnStreams) {
 
 TEST(Eager, AMissingGpuIsNamed) {
   const Array memory(bf16, {2, 1, 8, 1, 64});
-  const auto on_missing = [&](int index) { return Tensor(memory.select(0, index).data(), bf16, {1, 8, 1, 64}, gpu(99)); };
-  EXPECT_TRUE(fails_with("gpu:99 does not exist", [&] { attention(on_missing(0), on_missing(1), on_missing(1), on_missing(1)); }, ErrorKind::unavailable));
+  const auto on_missing = [&](int index) {
+    return Tensor(memory.select(0, index).data(), bf16, {1, 8, 1, 64}, gpu(99));
+  };
+  EXPECT_TRUE(fails_with(
+      "gpu:99 does not exist", [&] { attention(on_missing(0), on_missing(1), on_missing(1), on_missing(1)); },
+      ErrorKind::unavailable));
 }
 
 TEST(SeveralGpus, EachGetsItsOwnKernelAndTheContextIsRestored) {

@@ -38,7 +38,8 @@ TEST(CudaApi, AgreesWithTheToolkit) {
       {offsetof(LaunchConfig, attributes), offsetof(CUlaunchConfig, attrs)},
       {sizeof(PoolProperties), sizeof(CUmemPoolProps)},
       {offsetof(PoolProperties, location_id), offsetof(CUmemPoolProps, location.id)}};
-  for (std::size_t i = 0; i < constants.size(); ++i) EXPECT_EQ(constants[i].first, constants[i].second) << "entry " << i;
+  for (std::size_t i = 0; i < constants.size(); ++i)
+    EXPECT_EQ(constants[i].first, constants[i].second) << "entry " << i;
 }
 
 }  // namespace

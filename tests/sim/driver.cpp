@@ -122,10 +122,17 @@ void enqueue(cuda::Stream stream, sim::Deferred work) {
   }
 }
 
-sim::LaunchSpec checked_launch(const cuda::LaunchConfig& config, const cuda::FunctionHandle& function, const void* parameter) {
+sim::LaunchSpec checked_launch(const cuda::LaunchConfig& config, const cuda::FunctionHandle& function,
+                               const void* parameter) {
   const sim::Program& program = function.program;
   const auto* bytes = static_cast<const sim::u8*>(parameter);
-  sim::LaunchSpec spec{&program, config.grid[0], config.block[0], config.shared_bytes, 1, false, {bytes, bytes + program.parameter_bytes}};
+  sim::LaunchSpec spec{&program,
+                       config.grid[0],
+                       config.block[0],
+                       config.shared_bytes,
+                       1,
+                       false,
+                       {bytes, bytes + program.parameter_bytes}};
   for (const cuda::LaunchAttribute& attribute : std::span(config.attributes, config.attribute_count)) {
     require(current_context->architecture >= 90, "launch: attribute {} needs Hopper", attribute.id);
     if (attribute.id == cuda::kLaunchClusterDimension) {
@@ -136,12 +143,14 @@ sim::LaunchSpec checked_launch(const cuda::LaunchConfig& config, const cuda::Fun
     }
   }
   require(function.context == current_context, "launch: the kernel belongs to another context");
-  require(config.grid[1] * config.grid[2] * config.block[1] * config.block[2] == 1, "launch: only one dimension is simulated");
+  require(config.grid[1] * config.grid[2] * config.block[1] * config.block[2] == 1,
+          "launch: only one dimension is simulated");
   require(spec.blocks >= 1 && spec.blocks < 1U << 31, "launch: the grid has {} blocks", spec.blocks);
   require(spec.threads >= 1 && spec.threads <= static_cast<unsigned>(program.max_threads),
           "launch: {} threads, where the kernel allows 1 to {}", spec.threads, program.max_threads);
-  require(spec.shared_bytes <= function.max_shared_bytes, "launch: {} bytes of shared memory, where the kernel allows {}",
-          spec.shared_bytes, function.max_shared_bytes);
+  require(spec.shared_bytes <= function.max_shared_bytes,
+          "launch: {} bytes of shared memory, where the kernel allows {}", spec.shared_bytes,
+          function.max_shared_bytes);
   require(spec.cluster_size >= 1 && spec.cluster_size <= 8 && spec.blocks % spec.cluster_size == 0,
           "launch: {} blocks do not form clusters of {}", spec.blocks, spec.cluster_size);
   return spec;
@@ -161,7 +170,9 @@ WL_CUDA_FUNCTIONS(WL_DECLARE)
 Result cuInit(unsigned /*flags*/) { return devices().empty() ? kNoDevice : kSuccess; }
 Result cuDriverGetVersion(int* version) { return give(version, 13000); }
 Result cuGetErrorName(Result /*result*/, const char** name) { return give(name, "simulator"); }
-Result cuGetErrorString(Result result, const char** text) { return give(text, result == kNoDevice ? "no GPU" : last_fault.c_str()); }
+Result cuGetErrorString(Result result, const char** text) {
+  return give(text, result == kNoDevice ? "no GPU" : last_fault.c_str());
+}
 Result cuDeviceGetCount(int* count) { return give(count, static_cast<int>(devices().size())); }
 Result cuDeviceGet(int* device, int index) { return give(device, index); }
 Result cuDeviceTotalMem_v2(std::size_t* bytes, int /*device*/) { return give(bytes, std::size_t{16} << 30); }
@@ -174,8 +185,10 @@ Result cuDeviceGetName(char* name, int size, int device) {
 Result cuDeviceGetAttribute(int* value, int attribute, int device) {
   return guarded([&] {
     const int architecture = devices().at(device).architecture;
-    const std::map<int, int> values{{kMultiprocessorCount, kMultiprocessors}, {kL2Bytes, 1 << 20},
-                                    {kCapabilityMajor, architecture / 10},    {kCapabilityMinor, architecture % 10},
+    const std::map<int, int> values{{kMultiprocessorCount, kMultiprocessors},
+                                    {kL2Bytes, 1 << 20},
+                                    {kCapabilityMajor, architecture / 10},
+                                    {kCapabilityMinor, architecture % 10},
                                     {kSharedBytesOptIn, shared_limit(architecture)}};
     *value = values.at(attribute);
   });
@@ -184,7 +197,9 @@ Result cuDeviceGetAttribute(int* value, int attribute, int device) {
 Result cuDevicePrimaryCtxRetain(Context* context, int device) { return give(context, &devices().at(device)); }
 Result cuCtxGetCurrent(Context* context) { return give(context, current_context); }
 Result cuCtxSetCurrent(Context context) { return give(&current_context, context); }
-Result cuCtxSynchronize() { return in_context([] {}); }
+Result cuCtxSynchronize() {
+  return in_context([] {});
+}
 
 Result cuModuleLoadData(Module* module, const void* image) {
   return in_context([&] {
@@ -215,13 +230,17 @@ Result cuFuncSetAttribute(Function function, int attribute, int value) {
 }
 
 Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** parameters, void** /*extra*/) {
-  return in_context([&] { enqueue(config->stream, [spec = checked_launch(*config, *function, parameters[0])] { sim::run_launch(spec); }); });
+  return in_context([&] {
+    enqueue(config->stream, [spec = checked_launch(*config, *function, parameters[0])] { sim::run_launch(spec); });
+  });
 }
 
 Result cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void* address, const std::uint64_t* sizes,
                               const std::uint64_t* strides, const unsigned* box, const unsigned* steps, int interleave,
                               int swizzle, int promotion, int fill) {
-  return in_context([&] { sim::encode_tensor_map(map, type, rank, address, sizes, strides, box, steps, interleave, swizzle, promotion, fill); });
+  return in_context([&] {
+    sim::encode_tensor_map(map, type, rank, address, sizes, strides, box, steps, interleave, swizzle, promotion, fill);
+  });
 }
 
 Result cuMemAlloc_v2(void** address, std::size_t bytes) {
@@ -232,9 +251,13 @@ Result cuMemAlloc_v2(void** address, std::size_t bytes) {
   });
 }
 
-Result cuMemFree_v2(void* address) { return guarded([&] { sim::global_memory().free(address); }); }
+Result cuMemFree_v2(void* address) {
+  return guarded([&] { sim::global_memory().free(address); });
+}
 Result cuMemHostAlloc(void** address, std::size_t bytes, unsigned /*flags*/) { return cuMemAlloc_v2(address, bytes); }
-Result cuMemcpy(void* to, const void* from, std::size_t bytes) { return in_context([&] { std::memcpy(to, from, bytes); }); }
+Result cuMemcpy(void* to, const void* from, std::size_t bytes) {
+  return in_context([&] { std::memcpy(to, from, bytes); });
+}
 Result cuMemPoolCreate(MemoryPool* pool, const PoolProperties* /*properties*/) { return give(pool, nullptr); }
 Result cuMemPoolSetAttribute(MemoryPool /*pool*/, int /*attribute*/, void* /*value*/) { return kSuccess; }
 
@@ -247,9 +270,13 @@ Result cuMemFreeAsync(void* address, Stream stream) {
   return guarded([&] { enqueue(stream, [owner = std::shared_ptr<void>(address, cuMemFree_v2)] {}); });
 }
 
-Result cuStreamCreate(Stream* stream, unsigned /*flags*/) { return in_context([&] { *stream = new CUstream_st; }); }
+Result cuStreamCreate(Stream* stream, unsigned /*flags*/) {
+  return in_context([&] { *stream = new CUstream_st; });
+}
 Result cuStreamDestroy_v2(Stream stream) { return destroy(stream); }
-Result cuStreamSynchronize(Stream stream) { return in_context([&] { require(!capturing(stream), "a wait during capture"); }); }
+Result cuStreamSynchronize(Stream stream) {
+  return in_context([&] { require(!capturing(stream), "a wait during capture"); });
+}
 Result cuThreadExchangeStreamCaptureMode(int* mode) { return give(mode, std::exchange(capture_mode, *mode)); }
 
 Result cuStreamBeginCapture_v2(Stream stream, int /*mode*/) {
@@ -260,7 +287,9 @@ Result cuStreamBeginCapture_v2(Stream stream, int /*mode*/) {
 }
 
 Result cuStreamEndCapture(Stream stream, Graph* graph) { return give(graph, stream->capture.release()); }
-Result cuGraphInstantiateWithFlags(GraphExec* executable, Graph graph, unsigned long long /*flags*/) { return give(executable, new GraphExecHandle{*graph}); }
+Result cuGraphInstantiateWithFlags(GraphExec* executable, Graph graph, unsigned long long /*flags*/) {
+  return give(executable, new GraphExecHandle{*graph});
+}
 Result cuGraphDestroy(Graph graph) { return destroy(graph); }
 Result cuGraphExecDestroy(GraphExec executable) { return destroy(executable); }
 

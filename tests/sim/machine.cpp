@@ -27,7 +27,8 @@ Mbarrier& Block::mbarrier(u32 address) {
 Block& Cluster::owner_of(u32 address) {
   const u32 rank = address >> SharedMemory::kRankShift;
   require(rank < blocks.size(), "an address names block {} of a cluster of {}", rank, blocks.size());
-  require(blocks[rank].live_threads > 0, "access to the shared memory of block {}, which has exited", blocks[rank].index);
+  require(blocks[rank].live_threads > 0, "access to the shared memory of block {}, which has exited",
+          blocks[rank].index);
   return blocks[rank];
 }
 
@@ -45,7 +46,8 @@ void AsyncGroups::finish_all_but(std::size_t pending) {
 }
 
 u8* Warp::global(u64 address, std::size_t bytes, std::size_t alignment) const {
-  require(may_touch_global, "access to global memory before griddepcontrol.wait, while the previous kernel may still run");
+  require(may_touch_global,
+          "access to global memory before griddepcontrol.wait, while the previous kernel may still run");
   return global_memory().checked(address, bytes, alignment);
 }
 

@@ -46,7 +46,8 @@ bool GlobalMemory::contains(u64 address, std::size_t bytes) {
 }
 
 u8* GlobalMemory::checked(u64 address, std::size_t bytes, std::size_t alignment) {
-  require(address % alignment == 0, "misaligned access to global memory: {:#x} is not a multiple of {}", address, alignment);
+  require(address % alignment == 0, "misaligned access to global memory: {:#x} is not a multiple of {}", address,
+          alignment);
   if (!contains(address, bytes)) {
     fault("access outside an allocation: {} bytes at {:#x}; the nearest allocation is {:#x} to {:#x}", bytes, address,
           last_begin_, last_end_);
@@ -58,7 +59,8 @@ u32 SharedMemory::offset_of(u32 address, u32 bytes) const {
   const u32 offset = address % (1 << kRankShift) - kStart;
   require(u64{offset} + bytes <= bytes_.size(), "access outside shared memory: {} bytes at offset {} of {}", bytes,
           static_cast<int>(offset), bytes_.size());
-  require(offset % std::min(bytes, 16U) == 0, "misaligned access to shared memory: {} bytes at offset {}", bytes, offset);
+  require(offset % std::min(bytes, 16U) == 0, "misaligned access to shared memory: {} bytes at offset {}", bytes,
+          offset);
   return offset;
 }
 
@@ -66,7 +68,8 @@ const u8* SharedMemory::read(u32 address, u32 bytes, Proxy proxy) {
   const u32 offset = offset_of(address, bytes);
   const State worst = *std::min_element(&states_[offset], &states_[offset] + bytes);
   require(worst != State::unwritten, "read of shared memory that nothing wrote, at offset {}", offset);
-  require(worst != State::being_copied, "read of shared memory at offset {} before the copy into it was waited for", offset);
+  require(worst != State::being_copied, "read of shared memory at offset {} before the copy into it was waited for",
+          offset);
   require(worst == State::visible || proxy == Proxy::generic,
           "asynchronous read of shared memory at offset {} that a thread wrote with no fence.proxy.async", offset);
   return &bytes_[offset];

@@ -9,7 +9,8 @@ namespace sim {
 namespace {
 
 std::string place(const Warp& warp, const Instruction& instruction) {
-  return fmt::format("block {} warp {}, line {} ({})", warp.block->index, warp.index, instruction.line, instruction.text);
+  return fmt::format("block {} warp {}, line {} ({})", warp.block->index, warp.index, instruction.line,
+                     instruction.text);
 }
 
 class ClusterRun {
@@ -19,10 +20,12 @@ class ClusterRun {
     const u32 warps = (spec.threads + 31) / 32;
     storage.resize(std::max(storage.size(), std::size_t{warps} * spec.cluster_size * program_.register_count));
     for (u32 rank = 0; rank < spec.cluster_size; ++rank) {
-      cluster_.blocks.push_back({&cluster_, SharedMemory(static_cast<int>(spec.shared_bytes)), static_cast<int>(first_block + rank),
-                                 static_cast<int>(rank), static_cast<int>(spec.threads)});
+      cluster_.blocks.push_back({&cluster_, SharedMemory(static_cast<int>(spec.shared_bytes)),
+                                 static_cast<int>(first_block + rank), static_cast<int>(rank),
+                                 static_cast<int>(spec.threads)});
       for (u32 index = 0; index < warps; ++index) {
-        const auto registers = std::span(storage).subspan(warps_.size() * program_.register_count, program_.register_count);
+        const auto registers =
+            std::span(storage).subspan(warps_.size() * program_.register_count, program_.register_count);
         start(warps_.emplace_back(), index, registers);
       }
     }
@@ -36,7 +39,8 @@ class ClusterRun {
       for (Warp& warp : warps_) progressed |= advance(warp);
       if (!progressed && !complete_a_copy()) report_deadlock();
     }
-    require(cluster_.copies.empty(), "block {} exited while a bulk copy into it was unfinished", cluster_.blocks[0].index);
+    require(cluster_.copies.empty(), "block {} exited while a bulk copy into it was unfinished",
+            cluster_.blocks[0].index);
   }
 
  private:
@@ -132,7 +136,8 @@ class ClusterRun {
 
   bool complete_a_copy() {
     auto& copies = cluster_.copies;
-    const auto awaited = std::find_if(copies.begin(), copies.end(), [](const BulkCopy& copy) { return copy.barrier->awaited; });
+    const auto awaited =
+        std::find_if(copies.begin(), copies.end(), [](const BulkCopy& copy) { return copy.barrier->awaited; });
     if (awaited == copies.end()) return false;
     awaited->complete();
     copies.erase(awaited);
@@ -143,7 +148,8 @@ class ClusterRun {
     std::string report = "deadlock:";
     for (const Warp& warp : warps_) {
       if (warp.live == 0) continue;
-      report += fmt::format("\n  {} waits for {}", place(warp, program_.instructions[warp.paths.back().next]), warp.waiting_for);
+      report += fmt::format("\n  {} waits for {}", place(warp, program_.instructions[warp.paths.back().next]),
+                            warp.waiting_for);
     }
     throw Fault(report);
   }
@@ -158,7 +164,8 @@ class ClusterRun {
 }  // namespace
 
 void run_launch(const LaunchSpec& spec) {
-  const std::shared_ptr<void> parameter(global_memory().allocate(spec.parameter.size()), [](void* done) { global_memory().free(done); });
+  const std::shared_ptr<void> parameter(global_memory().allocate(spec.parameter.size()),
+                                        [](void* done) { global_memory().free(done); });
   std::copy(spec.parameter.begin(), spec.parameter.end(), static_cast<u8*>(parameter.get()));
   static std::vector<Lanes> registers;  // Kept, since clearing megabytes for each block would take most of the time.
   for (u32 block = 0; block < spec.blocks; block += spec.cluster_size) {

@@ -28,7 +28,8 @@ void TensorMap::gather(std::span<const int> origin, u8* out) const {
     }
     if (!inside) continue;
     const std::size_t bytes = (end - begin) * element_bytes;
-    std::memcpy(out + (begin - origin[0]) * element_bytes, global_memory().checked(source, bytes, element_bytes), bytes);
+    std::memcpy(out + (begin - origin[0]) * element_bytes, global_memory().checked(source, bytes, element_bytes),
+                bytes);
   }
 }
 
@@ -59,8 +60,10 @@ void encode_tensor_map(void* out, int type, u32 rank, const void* address, const
   }
   const u32 row_bytes = box[0] * map.element_bytes;
   require(row_bytes % 16 == 0, "tensor map: a box row of {} bytes is not a multiple of 16", row_bytes);
-  require(swizzle == 0 || row_bytes <= map.swizzle_bytes, "tensor map: a box row of {} bytes exceeds the swizzle", row_bytes);
-  require(swizzle == 0 || row_bytes == map.swizzle_bytes, "tensor map: rows narrower than the swizzle are not simulated");
+  require(swizzle == 0 || row_bytes <= map.swizzle_bytes, "tensor map: a box row of {} bytes exceeds the swizzle",
+          row_bytes);
+  require(swizzle == 0 || row_bytes == map.swizzle_bytes,
+          "tensor map: rows narrower than the swizzle are not simulated");
   std::memcpy(out, &map, sizeof map);
 }
 

@@ -9,14 +9,26 @@ namespace sim {
 
 std::optional<Type> Type::named(std::string_view name) {
   using enum Kind;
-  static const std::map<std::string_view, Type> types{
-      {"pred", {unsigned_integer, 1}}, {"b8", {unsigned_integer, 8}},   {"b16", {unsigned_integer, 16}},
-      {"b32", {unsigned_integer, 32}}, {"b64", {unsigned_integer, 64}}, {"u8", {unsigned_integer, 8}},
-      {"u16", {unsigned_integer, 16}}, {"u32", {unsigned_integer, 32}}, {"u64", {unsigned_integer, 64}},
-      {"s8", {signed_integer, 8}},     {"s16", {signed_integer, 16}},   {"s32", {signed_integer, 32}},
-      {"s64", {signed_integer, 64}},   {"f16", {f16, 16}},              {"f16x2", {f16, 16, 2}},
-      {"bf16", {bf16, 16}},            {"bf16x2", {bf16, 16, 2}},       {"tf32", {tf32, 32}},
-      {"f32", {f32, 32}},              {"f64", {f64, 64}}};
+  static const std::map<std::string_view, Type> types{{"pred", {unsigned_integer, 1}},
+                                                      {"b8", {unsigned_integer, 8}},
+                                                      {"b16", {unsigned_integer, 16}},
+                                                      {"b32", {unsigned_integer, 32}},
+                                                      {"b64", {unsigned_integer, 64}},
+                                                      {"u8", {unsigned_integer, 8}},
+                                                      {"u16", {unsigned_integer, 16}},
+                                                      {"u32", {unsigned_integer, 32}},
+                                                      {"u64", {unsigned_integer, 64}},
+                                                      {"s8", {signed_integer, 8}},
+                                                      {"s16", {signed_integer, 16}},
+                                                      {"s32", {signed_integer, 32}},
+                                                      {"s64", {signed_integer, 64}},
+                                                      {"f16", {f16, 16}},
+                                                      {"f16x2", {f16, 16, 2}},
+                                                      {"bf16", {bf16, 16}},
+                                                      {"bf16x2", {bf16, 16, 2}},
+                                                      {"tf32", {tf32, 32}},
+                                                      {"f32", {f32, 32}},
+                                                      {"f64", {f64, 64}}};
   const auto found = types.find(name);
   return found == types.end() ? std::nullopt : std::optional(found->second);
 }

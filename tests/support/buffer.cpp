@@ -7,11 +7,14 @@
 namespace warploom::test {
 namespace {
 
-std::byte* element(const Tensor& flat, std::int64_t index) { return static_cast<std::byte*>(flat.data()) + index * size_of(flat.dtype()); }
+std::byte* element(const Tensor& flat, std::int64_t index) {
+  return static_cast<std::byte*>(flat.data()) + index * size_of(flat.dtype());
+}
 
 }  // namespace
 
-Buffer::Buffer(DType dtype, const Dims& shape, const Filler& filler, const Layout& layout) : shape_(shape), strides_(shape) {
+Buffer::Buffer(DType dtype, const Dims& shape, const Filler& filler, const Layout& layout)
+    : shape_(shape), strides_(shape) {
   std::vector<int> order = layout.order;
   if (order.empty()) {
     order.resize(shape.size());
@@ -29,7 +32,9 @@ Buffer::Buffer(DType dtype, const Dims& shape, const Filler& filler, const Layou
   }
   host_ = Array(dtype, {size + std::int64_t{2} * layout.offset});
   std::fill(element(host_, 0), element(host_, host_.element_count()), std::byte{0xff});
-  if (filler) for_each_element([&](const Dims& index, std::int64_t at) { store_element(dtype, element(host_, at), filler(index)); });
+  if (filler)
+    for_each_element(
+        [&](const Dims& index, std::int64_t at) { store_element(dtype, element(host_, at), filler(index)); });
 }
 
 void Buffer::for_each_element(const std::function<void(const Dims&, std::int64_t)>& visit) const {
@@ -48,7 +53,9 @@ void Buffer::for_each_element(const std::function<void(const Dims&, std::int64_t
 Tensor Buffer::on(Side side) {
   std::optional<Array>& copy = side == Side::device ? device_ : exact_;
   if (!copy) {
-    copy = side == Side::device ? host_.to(gpu()) : is_floating(host_.dtype()) ? Array(f64, host_.shape(), host_.values()) : host_.to(cpu);
+    copy = side == Side::device         ? host_.to(gpu())
+           : is_floating(host_.dtype()) ? Array(f64, host_.shape(), host_.values())
+                                        : host_.to(cpu);
   }
   return {element(*copy, start_), copy->dtype(), shape_, strides_, copy->device()};
 }
@@ -65,7 +72,8 @@ testing::AssertionResult Buffer::guards_intact() const {
   if (!device_ || host_.element_count() == 0) return testing::AssertionSuccess();
   const Array now = device_->to(cpu);
   const int bytes = size_of(host_.dtype());
-  for_each_element([&](const Dims& /*index*/, std::int64_t at) { std::memcpy(element(now, at), element(host_, at), bytes); });
+  for_each_element(
+      [&](const Dims& /*index*/, std::int64_t at) { std::memcpy(element(now, at), element(host_, at), bytes); });
   if (std::memcmp(now.data(), host_.data(), host_.element_count() * bytes) == 0) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "memory around the tensor was overwritten";
 }
@@ -79,12 +87,13 @@ testing::AssertionResult rows_match(const std::vector<double>& got, const std::v
     double error = 0, norm = 0;
     for (std::int64_t i = start; i < start + width; ++i) {
       if (std::isfinite(want[i])) norm += want[i] * want[i];
-      if (got[i] != want[i] && !(std::isnan(got[i]) && std::isnan(want[i]))) error += (got[i] - want[i]) * (got[i] - want[i]);
+      if (got[i] != want[i] && !(std::isnan(got[i]) && std::isnan(want[i])))
+        error += (got[i] - want[i]) * (got[i] - want[i]);
     }
     const double allowed = norm == 0 && width > 1 ? 0 : tolerance * std::max(std::sqrt(norm), floor);
     if (std::sqrt(error) <= allowed || wrong++ > 0) continue;
-    first = fmt::format("row {} has error {:.3g}, over {:.3g}; it starts with {}, not {}", start / width, std::sqrt(error),
-                        allowed, got[start], want[start]);
+    first = fmt::format("row {} has error {:.3g}, over {:.3g}; it starts with {}, not {}", start / width,
+                        std::sqrt(error), allowed, got[start], want[start]);
   }
   if (wrong == 0) return testing::AssertionSuccess();
   return testing::AssertionFailure() << wrong << " of " << want.size() / width << " rows are wrong; " << first;

@@ -38,7 +38,8 @@ extern "C" __global__ void WL_KERNEL_NAME(const __grid_constant__ Arguments argu
   u8* shared = &shared_memory<u8>();
   const int thread = threadIdx.x;
   {}
-}})", declarations, body);
+}})",
+                                       declarations, body);
   const Gpu& device = Gpu::of(gpu());
   const Kernel kernel(obtain_kernel("probe", text, device.info().architecture), device);
 

@@ -20,9 +20,9 @@ WL_DEVICE void load_matrices_transposed(u32 (&out)[4], u32 address) {
                : "memory");
 }
 
-#define WL_MMA(shape_and_types)                                                                            \
+#define WL_MMA(shape_and_types)                                                                                  \
   asm("mma.sync.aligned." shape_and_types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                     \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 /// d[16 x 8] += a[16 x k] b[k x 8], where k is 32 bytes of T. Of a float only the TF32 bits take part.

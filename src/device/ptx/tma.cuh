@@ -14,8 +14,8 @@ WL_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tenso
 
 WL_DEVICE void load_box(u32 destination, const TensorMap& map, BoxOrigin at, Barrier& done) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];" ::
-          "r"(destination),
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
+      "[%2];" ::"r"(destination),
       "l"(&map), "r"(shared_address(&done)), "r"(at.column), "r"(at.row), "r"(at.plane), "r"(at.volume)
       : "memory");
 }

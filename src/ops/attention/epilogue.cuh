@@ -25,7 +25,8 @@ class Epilogue {
       // Padding rows may have been computed from anything, so they are replaced, not scaled.
       const float filler = work_.sequence.broken != 0 ? not_a_number() : 0;
       const int real_rows = work_.sequence.queries - first_row_;
-      result.for_each([&](float& value, int half, int) { value = thread_row(half) < real_rows ? value * factors[half] : filler; });
+      result.for_each(
+          [&](float& value, int half, int) { value = thread_row(half) < real_rows ? value * factors[half] : filler; });
     } else {
       result.scale_rows(factors);
     }

@@ -28,15 +28,19 @@ device::ScoreTensor score_tensor(const std::optional<Tensor>& tensor) {
 }
 
 device::LengthSource length_source(const Lengths& side) {
-  const auto data = [](const std::optional<Tensor>& tensor) { return tensor ? static_cast<const int*>(tensor->data()) : nullptr; };
+  const auto data = [](const std::optional<Tensor>& tensor) {
+    return tensor ? static_cast<const int*>(tensor->data()) : nullptr;
+  };
   const auto stride = [](const std::optional<Tensor>& tensor) { return tensor ? tensor->stride(0) : 0; };
-  return {data(side.lengths), data(side.offsets), stride(side.lengths), stride(side.offsets), side.capacity, side.longest, side.packed ? 1 : 0};
+  return {data(side.lengths), data(side.offsets), stride(side.lengths), stride(side.offsets),
+          side.capacity,      side.longest,       side.packed ? 1 : 0};
 }
 
 std::int64_t block_count(const Problem& problem, int rows) {
   const std::int64_t capacity = problem.queries.capacity;
   // Each packed sequence, and the unowned rows at either end, can end in a partial block.
-  return problem.queries.packed ? std::min(capacity, capacity / rows + problem.batch + 2) : problem.batch * divide_up(capacity, rows);
+  return problem.queries.packed ? std::min(capacity, capacity / rows + problem.batch + 2)
+                                : problem.batch * divide_up(capacity, rows);
 }
 
 }  // namespace
@@ -106,7 +110,8 @@ device::ForwardArguments forward_arguments(const Problem& p, const GpuInfo& gpu,
 }
 
 std::int64_t tile_count(const Problem& problem, const TileShape& tile) {
-  return block_count(problem, tile.rows) * problem.heads * divide_up<int>(problem.traits.value_channels, tile.slice_channels);
+  return block_count(problem, tile.rows) * problem.heads *
+         divide_up<int>(problem.traits.value_channels, tile.slice_channels);
 }
 
 KernelSource queue_source() {
@@ -114,10 +119,12 @@ KernelSource queue_source() {
 }
 
 std::size_t queue_bytes(const Problem& problem, const TileShape& tile) {
-  return sizeof(device::WorkQueue) + (problem.traits.ragged ? block_count(problem, tile.rows) * sizeof(device::Sequence) : 0);
+  return sizeof(device::WorkQueue) +
+         (problem.traits.ragged ? block_count(problem, tile.rows) * sizeof(device::Sequence) : 0);
 }
 
-void prepare_queue(const Kernel& kernel, const Problem& problem, const TileShape& tile, void* queue, cuda::Stream stream) {
+void prepare_queue(const Kernel& kernel, const Problem& problem, const TileShape& tile, void* queue,
+                   cuda::Stream stream) {
   const device::QueueArguments arguments{.queue = static_cast<device::WorkQueue*>(queue),
                                          .error_flag = index_error_flag(problem.device()),
                                          .queries = length_source(problem.queries),

@@ -31,6 +31,7 @@ std::int64_t tile_count(const Problem& problem, const TileShape& tile);
 
 KernelSource queue_source();
 std::size_t queue_bytes(const Problem& problem, const TileShape& tile);
-void prepare_queue(const Kernel& kernel, const Problem& problem, const TileShape& tile, void* queue, cuda::Stream stream);
+void prepare_queue(const Kernel& kernel, const Problem& problem, const TileShape& tile, void* queue,
+                   cuda::Stream stream);
 
 }  // namespace warploom::attention_ops

@@ -21,25 +21,31 @@ struct RegisterSplit {
 };
 
 /// By number of computing warpgroups. Each split adds up to what the block was launched with.
-constexpr std::array<RegisterSplit, 5> kRegisters{{{}, {255, 255}, {40, 232}, {32, 160}, {32, 112}}};
+constexpr std::array<RegisterSplit, 5> kRegisters{{{}, {255, 255}, {24, 240}, {32, 160}, {32, 112}}};
 
 class HopperLauncher final : public Launcher {
  public:
   HopperLauncher(const Traits& traits, GpuInfo gpu, Knobs& knobs) : traits_(traits), gpu_(std::move(gpu)) {
     tile_.slice_channels = slice_channels(traits, 256);
-    const bool narrow = traits.key_channels <= 64 && traits.value_channels <= 64 && !traits.has_bias && !traits.has_mask;
+    const bool narrow =
+        traits.key_channels <= 64 && traits.value_channels <= 64 && !traits.has_bias && !traits.has_mask;
     warpgroups_ = knobs.choose("warpgroups", narrow ? 3 : 2, 1, 4);
     tile_.rows = 64 * warpgroups_;
-    stages_ = knobs.choose("stages", 2, 2, 6);
+    stages_ = 2;
 
     tile_.keys = 128;
     while (tile_.keys > 16 && (shared_bytes() > gpu_.shared_bytes_per_block || spare_registers() < 0)) tile_.keys -= 16;
     tile_.keys = knobs.choose("block_keys", tile_.keys, 16, 256, 16);
-    query_in_registers_ = knobs.choose("query_in_registers", spare_registers() >= traits.key_channels / 4 ? 1 : 0, 0, 1) != 0;
+    // A third stage hides a miss in L2, and the producer's pause between tiles.
+    stages_ = 3;
+    stages_ = knobs.choose("stages", shared_bytes() <= gpu_.shared_bytes_per_block ? 3 : 2, 2, 6);
+    query_in_registers_ =
+        knobs.choose("query_in_registers", spare_registers() >= traits.key_channels / 4 ? 1 : 0, 0, 1) != 0;
     schedule_ = static_cast<Schedule>(knobs.choose("schedule", kAutomatic, kAutomatic, kPaired));
     knobs.require(shared_bytes() <= gpu_.shared_bytes_per_block, "its tiles exceed shared memory");
     knobs.require(spare_registers() >= -16, "its accumulators exceed the registers");
-    knobs.require(!traits.ragged || schedule_ == kAutomatic || schedule_ == kQueued, "lengths on the device need the queue");
+    knobs.require(!traits.ragged || schedule_ == kAutomatic || schedule_ == kQueued,
+                  "lengths on the device need the queue");
   }
 
   std::vector<KernelSource> sources() const override {
@@ -58,11 +64,14 @@ class HopperLauncher final : public Launcher {
     return schedule_for(problem) == kQueued ? queue_bytes(problem, tile_) : 0;
   }
 
-  void launch(const Operation& operation, std::span<const Kernel> kernels, void* workspace, cuda::Stream stream) const override {
+  void launch(const Operation& operation, std::span<const Kernel> kernels, void* workspace,
+              cuda::Stream stream) const override {
     const Problem& problem = as_problem(operation);
     const Schedule schedule = schedule_for(problem);
     const int sharers = schedule == kPaired ? 2 : 1;
-    const auto map = [](const Tensor& tensor, int rows) { return make_tensor_map(tensor.transpose(1, 2), {1, 1, rows, 64}); };
+    const auto map = [](const Tensor& tensor, int rows) {
+      return make_tensor_map(tensor.transpose(1, 2), {1, 1, rows, 64});
+    };
     const device::HopperArguments arguments{
         .q_map = map(problem.q, 64),
         .k_map = map(problem.k, tile_.keys / sharers),
@@ -72,7 +81,8 @@ class HopperLauncher final : public Launcher {
         .kv_batched = problem.keys.packed ? 0 : 1};
     if (schedule == kQueued) prepare_queue(kernels[1], problem, tile_, workspace, stream);
     const auto workers = std::min<std::int64_t>(tiles(problem, sharers), gpu_.multiprocessors / sharers);
-    kernels[0].launch({static_cast<int>(workers) * sharers, 128 * (warpgroups_ + 1), shared_bytes(), sharers}, arguments, stream);
+    kernels[0].launch({static_cast<int>(workers) * sharers, 128 * (warpgroups_ + 1), shared_bytes(), sharers},
+                      arguments, stream);
   }
 
  private:

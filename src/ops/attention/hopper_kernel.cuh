@@ -39,7 +39,8 @@ class HopperProducer : HopperLayout<Config> {
   using Layout::kKeys, Layout::kRows, Layout::kStages, Layout::kWarpgroups;
 
  public:
-  WL_DEVICE HopperProducer(const HopperArguments& args, typename Layout::Shared& shared) : args_(args), shared_(shared) {}
+  WL_DEVICE HopperProducer(const HopperArguments& args, typename Layout::Shared& shared)
+      : args_(args), shared_(shared) {}
 
   /// Loads go out in the order in which their buffers come free: K one step ahead of V, and Q after the first K.
   WL_DEVICE void run() {
@@ -52,7 +53,8 @@ class HopperProducer : HopperLayout<Config> {
       work.first_row += ptx::cluster_rank() * kRows;
       if (ptx::elect_one()) shared_.work[round % Layout::kWorkSlots] = work;
       const Sequence& sequence = work.sequence;
-      const ptx::BoxOrigin queries{0, sequence.query_start + work.first_row, work.head, sequence.batch * args_.q_batched};
+      const ptx::BoxOrigin queries{0, sequence.query_start + work.first_row, work.head,
+                                   sequence.batch * args_.q_batched};
       if constexpr (!Config::kQueryInRegisters) prefetch_queries(queries);
 
       const int volume = sequence.batch * args_.kv_batched;
@@ -156,7 +158,9 @@ class HopperConsumer : HopperLayout<Config> {
       WL_NO_UNROLL for (; blocks_left_ > 0; accumulate = true) {
         step(accumulate);
         weights_.round_from(scores_);
-        result_.scale_rows(shrink_);
+        // Once a row's largest score is behind it, nothing shrinks. Only wide results repay the test.
+        if (Config::kSliceChannels <= 64 || __any_sync(~0U, shrink_[0] != 1 || shrink_[1] != 1))
+          result_.scale_rows(shrink_);
       }
       const OnlineSoftmax finished = softmax_;
       const Work& finished_work = *work_;

@@ -9,9 +9,10 @@ class PortableLauncher final : public Launcher {
   PortableLauncher(const Traits& traits, GpuInfo gpu, Knobs& knobs) : traits_(traits), gpu_(std::move(gpu)) {
     const bool wide_type = traits.element == f32;
     tile_.slice_channels = slice_channels(traits, wide_type ? 128 : 256);
-    // A second strip halves the traffic from shared memory, if its accumulators fit the registers.
+    // A second strip halves the traffic from shared memory, if its accumulators fit the registers. For sm_100
+    // the compiler needs a few more than there are.
     const bool roomy = !wide_type && tile_.slice_channels <= 128 && !traits.has_bias && !traits.has_mask;
-    strips_ = knobs.choose("strips", roomy && traits.key_channels <= 128 ? 2 : 1, 1, 2);
+    strips_ = knobs.choose("strips", roomy && traits.key_channels <= 128 && gpu_.architecture != 100 ? 2 : 1, 1, 2);
     warps_ = 4;
     tile_.keys = wide_type || strips_ * tile_.slice_channels > 192 ? 32 : 64;
     while (shared_bytes() > gpu_.shared_bytes_per_block && (tile_.keys > 16 || warps_ > 1)) {
@@ -37,7 +38,8 @@ class PortableLauncher final : public Launcher {
     return traits_.ragged ? queue_bytes(as_problem(operation), tile_) : 0;
   }
 
-  void launch(const Operation& operation, std::span<const Kernel> kernels, void* workspace, cuda::Stream stream) const override {
+  void launch(const Operation& operation, std::span<const Kernel> kernels, void* workspace,
+              cuda::Stream stream) const override {
     const Problem& problem = as_problem(operation);
     if (traits_.ragged) prepare_queue(kernels[1], problem, tile_, workspace, stream);
     const LaunchShape shape{static_cast<int>(tile_count(problem, tile_)), 32 * warps_, shared_bytes()};
@@ -47,7 +49,8 @@ class PortableLauncher final : public Launcher {
  private:
   int shared_bytes() const {
     const auto row_bytes = [&](int channels) { return round_up(channels, 16) * size_of(traits_.element) + 16; };
-    return (16 * strips_ * warps_ + tile_.keys) * row_bytes(traits_.key_channels) + tile_.keys * row_bytes(tile_.slice_channels);
+    return (16 * strips_ * warps_ + tile_.keys) * row_bytes(traits_.key_channels) +
+           tile_.keys * row_bytes(tile_.slice_channels);
   }
 
   Traits traits_;

@@ -37,12 +37,14 @@ struct PortableForward {
     const T* keys = address_of<T>(args.k, sequence.batch, work.head / args.key_group, sequence.key_start);
     const T* values = address_of<T>(args.v, sequence.batch, work.head / args.value_group, sequence.key_start) +
                       work.first_channel * args.v.column;
-    const int value_channels = Config::kValueChannels % Config::kSliceChannels == 0 ? Config::kSliceChannels
-                               : Config::kValueChannels - work.first_channel;
+    const int value_channels = Config::kValueChannels % Config::kSliceChannels == 0
+                                   ? Config::kSliceChannels
+                                   : Config::kValueChannels - work.first_channel;
     const auto start_key_copy = [&](int first_key) {
       start_copy(shared.k, args.k, keys + first_key * args.k.row, sequence.keys - first_key, Config::kKeyChannels);
     };
-    start_copy(shared.q, args.q, address_of<T>(args.q, sequence.batch, work.head, sequence.query_start + work.first_row),
+    start_copy(shared.q, args.q,
+               address_of<T>(args.q, sequence.batch, work.head, sequence.query_start + work.first_row),
                sequence.queries - work.first_row, Config::kKeyChannels);
     start_key_copy(work.last_key_block * kKeys);
 

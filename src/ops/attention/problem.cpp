@@ -14,15 +14,18 @@ constexpr std::int64_t kMaxRows = (std::int64_t{1} << 31) - 1;
 
 Tensor with_batch_axis(const Tensor& tensor, int rank) { return tensor.rank() == rank ? tensor : tensor.unsqueeze(0); }
 
-void check_rank(const Checker& check, const char* name, const Tensor& tensor, bool has_offsets, const char* offsets_name) {
+void check_rank(const Checker& check, const char* name, const Tensor& tensor, bool has_offsets,
+                const char* offsets_name) {
   if (tensor.rank() != 4 && (tensor.rank() != 3 || !has_offsets)) {
     check.expected(name, tensor, "[batch, position, head, channel], or [token, head, channel] with {}", offsets_name);
   }
-  if (tensor.size(-1) < 1 || tensor.size(-1) > kMaxChannels) check.expected(name, tensor, "1 to {} channels", kMaxChannels);
+  if (tensor.size(-1) < 1 || tensor.size(-1) > kMaxChannels)
+    check.expected(name, tensor, "1 to {} channels", kMaxChannels);
   if (tensor.size(-3) > kMaxLength) check.expected(name, tensor, "at most {} positions", kMaxLength);
 }
 
-void check_inputs(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
+void check_inputs(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
+                  const AttentionOptions& options) {
   if (q.device().is_gpu()) {
     check.input("q", q, {f16, bf16, f32});
   } else {
@@ -39,7 +42,8 @@ void check_inputs(const Checker& check, const Tensor& q, const Tensor& k, const 
   }
   const auto check_heads = [&](const char* name, const Tensor& tensor) {
     if (tensor.size(-2) == 0 ? q.size(-2) != 0 : q.size(-2) % tensor.size(-2) != 0) {
-      check.expected(name, tensor, "a head count that divides q's {}; the axes are [batch, position, head, channel]", q.size(-2));
+      check.expected(name, tensor, "a head count that divides q's {}; the axes are [batch, position, head, channel]",
+                     q.size(-2));
     }
   };
   check_heads("k", k);
@@ -65,7 +69,8 @@ std::int64_t batch_size(const Checker& check, const Tensor& q, const Tensor& k, 
 }
 
 Lengths check_lengths(const Checker& check, const Tensor& tensor, int batch, const char* lengths_name,
-                      const std::optional<Tensor>& lengths, const char* offsets_name, const std::optional<Tensor>& offsets) {
+                      const std::optional<Tensor>& lengths, const char* offsets_name,
+                      const std::optional<Tensor>& offsets) {
   if (lengths) check.input(lengths_name, *lengths, {i32}, {batch});
   if (offsets) check.input(offsets_name, *offsets, {i32}, {batch + 1});
   const int capacity = static_cast<int>(tensor.size(-3));
@@ -79,11 +84,13 @@ Tensor broadcast_to_scores(const Checker& check, const char* name, const Tensor&
     side.longest = static_cast<int>(std::min<std::int64_t>(side.longest, tensor.size(axis)));
     return tensor.size(axis);
   };
-  return check.broadcast(name, tensor, {problem.batch, problem.heads, extent(problem.queries, -2), extent(problem.keys, -1)});
+  return check.broadcast(name, tensor,
+                         {problem.batch, problem.heads, extent(problem.queries, -2), extent(problem.keys, -1)});
 }
 
 int window_side(const Checker& check, const char* side, std::optional<std::int64_t> keys) {
-  if (keys && *keys < 0) check.refuse("the window's {} side is {}; expected zero or more keys, or none for no limit", side, *keys);
+  if (keys && *keys < 0)
+    check.refuse("the window's {} side is {}; expected zero or more keys, or none for no limit", side, *keys);
   return static_cast<int>(std::min<std::int64_t>(keys.value_or(device::kNoLimit), device::kNoLimit));
 }
 
@@ -95,7 +102,8 @@ void check_score_options(const Checker& check, const AttentionOptions& options, 
     check.refuse("scale is {}; expected zero, or a magnitude from 1e-18 to 1e18", problem.scale);
   }
   problem.softcap = options.softcap.value_or(1);
-  if (!in_range(problem.softcap)) check.refuse("softcap is {}; expected 1e-18 to 1e18, or none for no cap", problem.softcap);
+  if (!in_range(problem.softcap))
+    check.refuse("softcap is {}; expected 1e-18 to 1e18, or none for no cap", problem.softcap);
 
   problem.window_left = window_side(check, "left", options.window.left);
   problem.window_right = window_side(check, "right", options.window.right);
@@ -121,15 +129,14 @@ void check_score_options(const Checker& check, const AttentionOptions& options, 
   }
 }
 
-void check_outputs(const Checker& check, const Tensor& out, const Tensor& q, const AttentionOptions& options, Problem& problem) {
-  Dims shape = q.shape();
-  shape[q.rank() - 1] = problem.v.size(3);
-  check.output("out", out, q.dtype(), shape);
+void check_outputs(const Checker& check, const Tensor& out, const Tensor& q, const AttentionOptions& options,
+                   Problem& problem) {
+  const AttentionShapes shapes = attention_shapes(q, problem.v);
+  check.output("out", out, q.dtype(), shapes.out);
   problem.out = with_batch_axis(out, 4);
   const auto statistic = [&](const char* name, const std::optional<Tensor>& tensor, std::optional<Tensor>& checked) {
     if (!tensor) return;
-    check.output(name, *tensor, q.dtype() == f64 ? f64 : f32,
-                 q.rank() == 3 ? Dims{q.size(1), q.size(0)} : Dims{q.size(0), q.size(2), q.size(1)});
+    check.output(name, *tensor, shapes.statistics_type, shapes.statistics);
     checked = with_batch_axis(*tensor, 3);
   };
   statistic("lse", options.lse, problem.lse);
@@ -137,9 +144,17 @@ void check_outputs(const Checker& check, const Tensor& out, const Tensor& q, con
   statistic("row_sum", options.row_sum, problem.row_sum);
 
   const auto given = [](const std::optional<Tensor>& tensor) { return tensor ? &*tensor : nullptr; };
-  check.outputs_apart({{"out", &out}, {"lse", given(options.lse)}, {"row_max", given(options.row_max)}, {"row_sum", given(options.row_sum)}},
-                      {{"q", &q}, {"k", &problem.k}, {"v", &problem.v}, {"bias", given(options.bias)}, {"mask", given(options.mask)},
-                       {"alibi_slopes", given(options.alibi_slopes)}, {"sinks", given(options.sinks)}});
+  check.outputs_apart({{"out", &out},
+                       {"lse", given(options.lse)},
+                       {"row_max", given(options.row_max)},
+                       {"row_sum", given(options.row_sum)}},
+                      {{"q", &q},
+                       {"k", &problem.k},
+                       {"v", &problem.v},
+                       {"bias", given(options.bias)},
+                       {"mask", given(options.mask)},
+                       {"alibi_slopes", given(options.alibi_slopes)},
+                       {"sinks", given(options.sinks)}});
 }
 
 Traits traits_of(const Problem& p, const AttentionOptions& options) {
@@ -187,7 +202,8 @@ Problem::Problem(const Tensor& out, const Tensor& q, const Tensor& k, const Tens
 }
 
 std::string Problem::describe() const {
-  std::string text = fmt::format("{}, {}/{} channels", name_of(traits.element), traits.key_channels, traits.value_channels);
+  std::string text =
+      fmt::format("{}, {}/{} channels", name_of(traits.element), traits.key_channels, traits.value_channels);
   const auto note = [&](bool present, std::string_view what, std::string_view type = "") {
     if (present) text += fmt::format(", {}{}{}", type, type.empty() ? "" : " ", what);
   };
@@ -208,3 +224,13 @@ std::string Problem::describe() const {
 }
 
 }  // namespace warploom::attention_ops
+
+warploom::AttentionShapes warploom::attention_shapes(const Tensor& q, const Tensor& v) {
+  const Checker check("attention", q.device());
+  attention_ops::check_rank(check, "q", q, true, "cu_seqlens_q");
+  attention_ops::check_rank(check, "v", v, true, "cu_seqlens_k");
+  AttentionShapes shapes{q.shape(), q.rank() == 3 ? Dims{q.size(1), q.size(0)} : Dims{q.size(0), q.size(2), q.size(1)},
+                         q.dtype() == f64 ? f64 : f32};
+  shapes.out[q.rank() - 1] = v.size(-1);
+  return shapes;
+}

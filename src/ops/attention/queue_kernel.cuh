@@ -43,7 +43,8 @@ WL_DEVICE Sequence unowned_rows(const QueueArguments& args, int side) {
   return {.query_start = end, .rows = queries.capacity - end};
 }
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads) WL_KERNEL_NAME(const __grid_constant__ QueueArguments args) {
+extern "C" __global__ void __launch_bounds__(Config::kThreads)
+    WL_KERNEL_NAME(const __grid_constant__ QueueArguments args) {
   ptx::wait_for_previous_kernel();
   const int thread = static_cast<int>(threadIdx.x);
   const bool packed = args.queries.packed != 0;
@@ -62,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads) WL_KERNEL_NAME(co
     const int entry = first + thread;
     Sequence sequence{};
     if (entry < entries) {
-      sequence = disordered            ? Sequence{.rows = args.queries.capacity, .broken = 1}
+      sequence = disordered           ? Sequence{.rows = args.queries.capacity, .broken = 1}
                  : entry < args.batch ? batch_entry(args, entry)
                                       : unowned_rows(args, entry - args.batch);
     }

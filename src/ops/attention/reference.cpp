@@ -42,7 +42,8 @@ struct Row {
 };
 
 void write_row(const Problem& p, int batch, std::int64_t position, int head, const Row& row) {
-  for (std::size_t c = 0; c < row.values.size(); ++c) put(row.values[c], p.out, batch, position, head, static_cast<int>(c));
+  for (std::size_t c = 0; c < row.values.size(); ++c)
+    put(row.values[c], p.out, batch, position, head, static_cast<int>(c));
   if (p.lse) put(row.maximum + std::log(row.sum), *p.lse, batch, head, position);
   if (p.row_max) put(row.maximum, *p.row_max, batch, head, position);
   if (p.row_sum) put(row.sum, *p.row_sum, batch, head, position);
@@ -87,7 +88,8 @@ void attend_head(const Problem& p, int batch, int head, const Span& queries, con
 #pragma omp simd reduction(+ : dot)
       for (std::int64_t c = 0; c < depth; ++c) dot += q[i * depth + c] * k[j * depth + c];
       const double bias = p.bias ? get(*p.bias, batch, head, i, j) : 0, distance = static_cast<double>(j - diagonal);
-      scores[j - begin] = unit * rule.evaluate(std::array{dot, p.scale, p.softcap, p.scale / p.softcap, bias, slope, distance});
+      scores[j - begin] =
+          unit * rule.evaluate(std::array{dot, p.scale, p.softcap, p.scale / p.softcap, bias, slope, distance});
       row.maximum = std::max(row.maximum, scores[j - begin]);
     }
     if (sink != -kInfinity) row.sum = std::exp(sink - row.maximum);
@@ -95,6 +97,7 @@ void attend_head(const Problem& p, int batch, int head, const Span& queries, con
       if (scores[j - begin] == -kInfinity) continue;
       const double weight = std::exp(scores[j - begin] - row.maximum);
       row.sum += weight;
+#pragma omp simd
       for (std::int64_t c = 0; c < width; ++c) row.values[c] += weight * v[j * width + c];
     }
     for (double& value : row.values) value = row.sum == 0 ? 0 : value / row.sum;
@@ -113,7 +116,8 @@ void Problem::run_reference() const {
     fill_rows(*this, 0, 0, span_of(queries, 0).start, false);
     fill_rows(*this, 0, last.start + last.reserved, queries.capacity, false);
   }
-  const std::array<std::string, 7> variables{"dot", "scale", "softcap", "scale_over_softcap", "bias", "slope", "distance"};
+  const std::array<std::string, 7> variables{"dot",  "scale", "softcap", "scale_over_softcap",
+                                             "bias", "slope", "distance"};
   const ExprProgram rule(score_body(traits), variables);
   for (int entry = 0; entry < batch; ++entry) {
     const Span query_span = span_of(queries, entry), key_span = span_of(keys, entry);

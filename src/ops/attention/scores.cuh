@@ -23,7 +23,8 @@ class ScoreBlock {
           words_[i] = both.x;
           words_[i + 1] = both.y;
         } else {
-          words_[i / 2] = sizeof(T) == 2 ? __ldg(reinterpret_cast<const u32*>(pair)) : __ldg(reinterpret_cast<const u16*>(pair));
+          words_[i / 2] =
+              sizeof(T) == 2 ? __ldg(reinterpret_cast<const u32*>(pair)) : __ldg(reinterpret_cast<const u16*>(pair));
         }
       }
       return;
@@ -105,7 +106,8 @@ class ScoreStrip {
       if constexpr (Config::kHasBias) inputs.bias = bias_[i];
       if constexpr (Config::kHasAlibi) {
         inputs.slope = slope_;
-        inputs.distance = static_cast<float>(offset) + static_cast<float>(Layout::column_of(i) - 8 * Layout::half_of(i));
+        inputs.distance =
+            static_cast<float>(offset) + static_cast<float>(Layout::column_of(i) - 8 * Layout::half_of(i));
       }
       scores.values[i] = Config::score_rule(inputs);
       if constexpr (Config::kHasMask) scores.values[i] = mask_[i] ? scores.values[i] : -infinity();
@@ -118,7 +120,8 @@ class ScoreStrip {
     }
     if (Config::kHasLeftWindow && first_key < seen_by_all_.begin) {
       const int begin = -args.window_left - offset;
-      scores.for_each([&](float& score, int half, int column) { score = column - 8 * half >= begin ? score : -infinity(); });
+      scores.for_each(
+          [&](float& score, int half, int column) { score = column - 8 * half >= begin ? score : -infinity(); });
     }
   }
 

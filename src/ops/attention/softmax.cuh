@@ -23,7 +23,8 @@ struct OnlineSoftmax {
     float offset[2];
     bool large[2];
     WL_UNROLL for (int half = 0; half < 2; ++half) {
-      const float top = reduce_across_quad(fmaxf(tops[2 * half], tops[2 * half + 1]), [](float a, float b) { return fmaxf(a, b); });
+      const float top =
+          reduce_across_quad(fmaxf(tops[2 * half], tops[2 * half + 1]), [](float a, float b) { return fmaxf(a, b); });
       shrink[half] = ptx::exp2((maximum[half] - top) * log2_unit);
       maximum[half] = top;
       offset[half] = top * log2_unit;

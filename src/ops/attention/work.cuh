@@ -10,9 +10,9 @@ namespace warploom::device {
 struct alignas(16) Work {
   Sequence sequence;
   int head;
-  int first_channel;  ///< Of V and the output, when they are too wide for one pass.
-  int first_row;      ///< Within the sequence.
-  int diagonal;       ///< Row i's diagonal is key i + diagonal.
+  int first_channel;               ///< Of V and the output, when they are too wide for one pass.
+  int first_row;                   ///< Within the sequence.
+  int diagonal;                    ///< Row i's diagonal is key i + diagonal.
   int last_key_block, key_blocks;  ///< Visited from the last down. Every tile has at least one.
 };
 
@@ -55,7 +55,8 @@ class TileOrder {
     }
     const u32 blocks = divide_up(work.sequence.rows, tile_rows_);
     const u32 group = args_.key_group * kSlices;
-    const u32 width = min(max(args_.section_keys / static_cast<u32>(work.sequence.keys + 1), 1U), columns / group) * group;
+    const u32 width =
+        min(max(args_.section_keys / static_cast<u32>(work.sequence.keys + 1), 1U), columns / group) * group;
     // Sections are counted from the end, so that the last one is full.
     const u32 from_end = columns * blocks - 1 - tile;
     const u32 skipped = from_end / (width * blocks) * width, section_width = min(width, columns - skipped);

@@ -11,15 +11,19 @@ KernelInfo compiled(int target, DType dtype, int channels, int value_channels, c
 
 testing::AssertionResult is_clean(const KernelInfo& kernel) {
   if (kernel.registers > 0 && kernel.spilled_bytes == 0 && !kernel.serialised_wgmma) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << kernel.name << ": " << kernel.registers << " registers, " << kernel.spilled_bytes
-                                     << " bytes spilled" << (kernel.serialised_wgmma ? ", wgmma serialised" : "");
+  return testing::AssertionFailure() << kernel.name << ": " << kernel.registers << " registers, "
+                                     << kernel.spilled_bytes << " bytes spilled"
+                                     << (kernel.serialised_wgmma ? ", wgmma serialised" : "");
 }
 
 class TunedHeadSize : public testing::TestWithParam<std::pair<int, int>> {};
-INSTANTIATE_TEST_SUITE_P(, TunedHeadSize, testing::Values(std::pair{64, 64}, std::pair{96, 96}, std::pair{128, 128}, std::pair{192, 128}, std::pair{256, 256}));
+INSTANTIATE_TEST_SUITE_P(, TunedHeadSize,
+                         testing::Values(std::pair{64, 64}, std::pair{96, 96}, std::pair{128, 128}, std::pair{192, 128},
+                                         std::pair{256, 256}));
 
 TEST_P(TunedHeadSize, CompilesCleanly) {
-  for (const bool causal : {false, true}) EXPECT_TRUE(is_clean(compiled(90, bf16, GetParam().first, GetParam().second, {.causal = causal})));
+  for (const bool causal : {false, true})
+    EXPECT_TRUE(is_clean(compiled(90, bf16, GetParam().first, GetParam().second, {.causal = causal})));
 }
 
 TEST(TunedVariants, CompileCleanly) {
@@ -27,14 +31,16 @@ TEST(TunedVariants, CompileCleanly) {
   EXPECT_TRUE(is_clean(compiled(90, bf16, 128, 128, {.causal = true, .softcap = 50})));
   EXPECT_TRUE(is_clean(compiled(90, bf16, 128, 128, {.causal = true, .alibi_slopes = Tensor(nullptr, f32, {8})})));
   EXPECT_TRUE(is_clean(compiled(90, bf16, 128, 128, {.bias = Tensor(nullptr, bf16, {4096, 4096})})));
-  EXPECT_TRUE(is_clean(compiled(90, bf16, 128, 128, {.kv_lengths = Tensor(nullptr, i32, {2}), .lse = Tensor(nullptr, f32, {2, 8, 4096})})));
+  EXPECT_TRUE(is_clean(compiled(90, bf16, 128, 128,
+                                {.kv_lengths = Tensor(nullptr, i32, {2}), .lse = Tensor(nullptr, f32, {2, 8, 4096})})));
 }
 
 class Target : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(, Target, testing::Values(80, 86, 89, 100, 120));
 
 TEST_P(Target, CompilesCleanly) {
-  for (const int channels : {64, 128}) EXPECT_TRUE(is_clean(compiled(GetParam(), bf16, channels, channels, {.causal = true})));
+  for (const int channels : {64, 128})
+    EXPECT_TRUE(is_clean(compiled(GetParam(), bf16, channels, channels, {.causal = true})));
   EXPECT_TRUE(is_clean(compiled(GetParam(), f32, 64, 64, {})));
 }
 

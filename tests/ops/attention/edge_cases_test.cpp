@@ -12,7 +12,8 @@ namespace {
 WL_FOR_EACH_ENGINE(EdgeCase);
 
 bool all_equal(const std::vector<double>& values, int begin, int end, double expected) {
-  return std::all_of(values.begin() + begin, values.begin() + end, [&](double x) { return std::isnan(expected) ? std::isnan(x) : x == expected; });
+  return std::all_of(values.begin() + begin, values.begin() + end,
+                     [&](double x) { return std::isnan(expected) ? std::isnan(x) : x == expected; });
 }
 
 bool all_finite(const std::vector<double>& values) {
@@ -21,8 +22,15 @@ bool all_finite(const std::vector<double>& values) {
 
 /// One kernel serves every test that gives lengths.
 Scenario ragged(std::vector<int> query_lengths, std::vector<int> key_lengths, bool packed) {
-  return {.batch = static_cast<int>(key_lengths.size()), .keys = 128, .heads = 1, .options = {.causal = true}, .statistics = true,
-          .query_lengths = std::move(query_lengths), .key_lengths = std::move(key_lengths), .packed_queries = packed, .packed_keys = packed};
+  return {.batch = static_cast<int>(key_lengths.size()),
+          .keys = 128,
+          .heads = 1,
+          .options = {.causal = true},
+          .statistics = true,
+          .query_lengths = std::move(query_lengths),
+          .key_lengths = std::move(key_lengths),
+          .packed_queries = packed,
+          .packed_keys = packed};
 }
 
 TEST_P(EdgeCase, NanBeyondALengthIsNotSeen) {
@@ -42,7 +50,9 @@ TEST_P(EdgeCase, NanInOneSequenceStaysThere) {
 }
 
 TEST_P(EdgeCase, RowsWithNoKeyAreZero) {
-  AttentionCall call({.queries = 8, .keys = 8, .heads = 1, .mask = Dims{8, 8}, .mask_values = [](const Dims& at) { return at[0] < 4 && at[1] < 4; }});
+  AttentionCall call({.queries = 8, .keys = 8, .heads = 1, .mask = Dims{8, 8}, .mask_values = [](const Dims& at) {
+                        return at[0] < 4 && at[1] < 4;
+                      }});
   call.run(GetParam());
   EXPECT_TRUE(call.matches_reference());
   EXPECT_TRUE(all_equal(call.result(), 4 * 64, 8 * 64, 0));
@@ -82,16 +92,23 @@ TEST_P(EdgeCase, ExtremeScores) {
   // Keys of a few exact sizes, so that ties are exact too. The scores reach 1e35 of either sign.
   for (const double size : {0x1p4, 0x1p12, 0x1p24, 0x1p58}) {
     for (const double sign : {1, -1}) {
-      EXPECT_TRUE(is_right({.queries = 70, .keys = 300, .options = {.scale = 0.3}, .mask = Dims{70, 300},
-                            .q_values = [=](const Dims& at) { return at[3] == 0 ? sign * size : 0; },
-                            .k_values = [=](const Dims& at) { return size * static_cast<double>(3 + at[1] * 7 % 5 + at[1] / 150); }}, GetParam()));
+      EXPECT_TRUE(is_right(
+          {.queries = 70,
+           .keys = 300,
+           .options = {.scale = 0.3},
+           .mask = Dims{70, 300},
+           .q_values = [=](const Dims& at) { return at[3] == 0 ? sign * size : 0; },
+           .k_values = [=](const Dims& at) { return size * static_cast<double>(3 + at[1] * 7 % 5 + at[1] / 150); }},
+          GetParam()));
     }
   }
 }
 
 TEST_P(EdgeCase, BiasOfTheLowestValueOrMinusInfinity) {
   // Row 0 is all -inf and sees no key. Row 1 is all the lowest number, and so is uniform.
-  const auto bias = [](const Dims& at) { return at[0] == 0 ? -INFINITY : at[0] == 1 || at[1] % 3 == 0 ? -0x1.fffffep127 : 0; };
+  const auto bias = [](const Dims& at) {
+    return at[0] == 0 ? -INFINITY : at[0] == 1 || at[1] % 3 == 0 ? -0x1.fffffep127 : 0;
+  };
   EXPECT_TRUE(is_right({.keys = 200, .bias = Dims{64, 200}, .float32_bias = true, .bias_values = bias}, GetParam()));
 }
 
@@ -111,7 +128,8 @@ TEST_P(EdgeCase, BadLengthsGiveNanAndSetTheFlag) {
 
 TEST_P(EdgeCase, BadOffsetsGiveNanAndSetTheFlag) {
   for (const char* name : {"cu_seqlens_q", "cu_seqlens_k"}) {
-    for (const std::vector<int>& offsets : {std::vector{0, 10, 31}, {0, 20, 10}, {-5, 10, 30}, {0, INT32_MAX, INT32_MIN}}) {
+    for (const std::vector<int>& offsets :
+         {std::vector{0, 10, 31}, {0, 20, 10}, {-5, 10, 30}, {0, INT32_MAX, INT32_MIN}}) {
       AttentionCall call(ragged({10, 20}, {10, 20}, true));
       call.set_indices(name, offsets);
       call.run(GetParam());
@@ -123,7 +141,13 @@ TEST_P(EdgeCase, BadOffsetsGiveNanAndSetTheFlag) {
 }
 
 TEST_P(EdgeCase, SequenceLongerThanItsBias) {
-  AttentionCall call({.batch = 2, .heads = 1, .bias = Dims{16, 16}, .query_lengths = {16, 17}, .key_lengths = {16, 9}, .packed_queries = true, .packed_keys = true});
+  AttentionCall call({.batch = 2,
+                      .heads = 1,
+                      .bias = Dims{16, 16},
+                      .query_lengths = {16, 17},
+                      .key_lengths = {16, 9},
+                      .packed_queries = true,
+                      .packed_keys = true});
   call.run(GetParam());
   EXPECT_TRUE(take_index_error(gpu()));
   EXPECT_TRUE(call.matches_reference());
@@ -136,9 +160,12 @@ TEST_P(EdgeCase, OffsetsPast32Bits) {
   AttentionCall call({.batch = 2, .channels = 128});
   const Array arena(bf16, {kFar + 4 * kEntry}, gpu());
   const ContextScope scope(Gpu::of(gpu()));
-  const auto far = [&](int slot) { return Tensor(arena.slice(0, slot * kEntry, kFar).data(), bf16, {2, 64, 2, 128}, {kFar, 256, 128, 1}, gpu()); };
+  const auto far = [&](int slot) {
+    return Tensor(arena.slice(0, slot * kEntry, kFar).data(), bf16, {2, 64, 2, 128}, {kFar, 256, 128, 1}, gpu());
+  };
   const auto copy = [](const Tensor& to, const Tensor& from) {
-    for (const int entry : {0, 1}) check(driver().copy(to.select(0, entry).data(), from.select(0, entry).data(), 2 * kEntry), "copy");
+    for (const int entry : {0, 1})
+      check(driver().copy(to.select(0, entry).data(), from.select(0, entry).data(), 2 * kEntry), "copy");
   };
   copy(far(1), call.tensor("q"));
   copy(far(2), call.tensor("k"));
@@ -170,7 +197,8 @@ TEST(EagerEdgeCase, GraphsReplayAtOnceAndWithShorterLengths) {
     for (Replay& replay : replays) {
       const std::array lengths{length, &replay == replays.data() ? 1 : 90, length / 2};
       check(api.copy(replay.call.tensor("kv_lengths").data(), lengths.data(), sizeof lengths), "copy");
-      std::copy(lengths.begin(), lengths.end(), static_cast<int*>(replay.call.tensor("kv_lengths", Side::exact).data()));
+      std::copy(lengths.begin(), lengths.end(),
+                static_cast<int*>(replay.call.tensor("kv_lengths", Side::exact).data()));
     }
     check(api.synchronize_context(), "wait");
     for (Replay& replay : replays) check(api.launch_graph(replay.executable, replay.stream), "replay");

@@ -16,7 +16,8 @@ TEST_P(RandomAttention, MatchesTheReference) {
              .alibi = random.chance(0.3),
              .sinks = random.chance(0.3),
              .statistics = random.chance(0.5)};
-  const bool window = random.chance(0.3), softcap = random.chance(0.3), bias = random.chance(0.3), mask = random.chance(0.3);
+  const bool window = random.chance(0.3), softcap = random.chance(0.3), bias = random.chance(0.3),
+             mask = random.chance(0.3);
   const bool ragged = random.chance(0.5);
   const std::string engine = random.chance(0.25) ? "portable" : "";
 
@@ -29,7 +30,8 @@ TEST_P(RandomAttention, MatchesTheReference) {
     s.queries = random.between(2, longest);
     s.keys = random.between(2, longest);
     s.options.alignment = random.pick({Alignment::bottom_right, Alignment::top_left});
-    s.input_layout = {random.chance(0.5) ? std::vector{0, 2, 1, 3} : std::vector<int>{}, 8 * random.between(0, 2), 8 * random.between(0, 2)};
+    s.input_layout = {random.chance(0.5) ? std::vector{0, 2, 1, 3} : std::vector<int>{}, 8 * random.between(0, 2),
+                      8 * random.between(0, 2)};
     s.score_layout = {.padding = random.between(0, 1), .offset = random.between(0, 2)};
     if (window) s.options.window = {random.between(0, 200), random.between(0, 200)};
     if (softcap) s.options.softcap = random.between(1, 60);

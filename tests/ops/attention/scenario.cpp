@@ -9,10 +9,12 @@ AttentionCall::AttentionCall(const Scenario& scenario) : scenario(scenario) {
   const Scenario& s = scenario;
   Random random(s.seed);
   const Buffer::Filler normal = [&](const Dims& /*index*/) { return random.normal(); };
-  const int key_heads = s.key_heads != 0 ? s.key_heads : s.heads, value_heads = s.value_heads != 0 ? s.value_heads : key_heads;
+  const int key_heads = s.key_heads != 0 ? s.key_heads : s.heads,
+            value_heads = s.value_heads != 0 ? s.value_heads : key_heads;
   const int value_channels = s.value_channels != 0 ? s.value_channels : s.channels;
 
-  const auto add = [&](const char* name, bool is_key, int heads, int channels, const Buffer::Filler& values, Layout layout) {
+  const auto add = [&](const char* name, bool is_key, int heads, int channels, const Buffer::Filler& values,
+                       Layout layout) {
     const std::vector<int>& lengths = is_key ? s.key_lengths : s.query_lengths;
     const bool packed = is_key ? s.packed_keys : s.packed_queries;
     const int total = std::accumulate(lengths.begin(), lengths.end(), 0);
@@ -21,7 +23,8 @@ AttentionCall::AttentionCall(const Scenario& scenario) : scenario(scenario) {
       return real ? values(index) : NAN;
     };
     if (packed) layout.order.clear();
-    const Dims shape = packed ? Dims{total + s.spare_tokens, heads, channels} : Dims{s.batch, is_key ? s.keys : s.queries, heads, channels};
+    const Dims shape = packed ? Dims{total + s.spare_tokens, heads, channels}
+                              : Dims{s.batch, is_key ? s.keys : s.queries, heads, channels};
     buffers.emplace(name, Buffer(s.dtype, shape, values ? poisoned : values, layout));
     return shape;
   };
@@ -33,17 +36,24 @@ AttentionCall::AttentionCall(const Scenario& scenario) : scenario(scenario) {
   add_side("kv_lengths", "cu_seqlens_k", s.key_lengths, s.packed_keys);
 
   const Buffer::Filler mostly_true = [&](const Dims& /*index*/) { return random.chance(0.7) ? 1 : 0; };
-  if (s.bias) buffers.emplace("bias", Buffer(s.float32_bias ? f32 : s.dtype, *s.bias, s.bias_values ? s.bias_values : normal, s.score_layout));
-  if (s.mask) buffers.emplace("mask", Buffer(boolean, *s.mask, s.mask_values ? s.mask_values : mostly_true, s.score_layout));
-  if (s.alibi) buffers.emplace("alibi_slopes", Buffer(f32, {s.heads}, [](const Dims& at) { return std::exp2(-3 - at[0] % 6); }));
-  if (s.sinks) buffers.emplace("sinks", Buffer(f32, {s.heads}, [&](const Dims& /*index*/) { return 2 + 2 * random.normal(); }));
+  if (s.bias)
+    buffers.emplace("bias", Buffer(s.float32_bias ? f32 : s.dtype, *s.bias, s.bias_values ? s.bias_values : normal,
+                                   s.score_layout));
+  if (s.mask)
+    buffers.emplace("mask", Buffer(boolean, *s.mask, s.mask_values ? s.mask_values : mostly_true, s.score_layout));
+  if (s.alibi)
+    buffers.emplace("alibi_slopes", Buffer(f32, {s.heads}, [](const Dims& at) { return std::exp2(-3 - at[0] % 6); }));
+  if (s.sinks)
+    buffers.emplace("sinks", Buffer(f32, {s.heads}, [&](const Dims& /*index*/) { return 2 + 2 * random.normal(); }));
   if (!s.statistics) return;
   for (const char* name : {"lse", "row_max", "row_sum"}) {
-    buffers.emplace(name, Buffer(f32, s.packed_queries ? Dims{s.heads, q[0]} : Dims{s.batch, s.heads, s.queries}, {}, {.offset = 8}));
+    buffers.emplace(name, Buffer(f32, s.packed_queries ? Dims{s.heads, q[0]} : Dims{s.batch, s.heads, s.queries}, {},
+                                 {.offset = 8}));
   }
 }
 
-void AttentionCall::add_side(const char* lengths_name, const char* offsets_name, const std::vector<int>& lengths, bool packed) {
+void AttentionCall::add_side(const char* lengths_name, const char* offsets_name, const std::vector<int>& lengths,
+                             bool packed) {
   if (lengths.empty()) return;
   std::vector<int> offsets(lengths.size() + 1);
   std::partial_sum(lengths.begin(), lengths.end(), offsets.begin() + 1);
@@ -56,10 +66,17 @@ void AttentionCall::set_indices(const char* name, const std::vector<int>& values
 
 AttentionOptions AttentionCall::options(Side side) {
   AttentionOptions all = scenario.options;
-  for (const auto& [name, option] : std::map<const char*, std::optional<Tensor>*>{
-           {"bias", &all.bias}, {"mask", &all.mask}, {"alibi_slopes", &all.alibi_slopes}, {"sinks", &all.sinks},
-           {"q_lengths", &all.q_lengths}, {"kv_lengths", &all.kv_lengths}, {"cu_seqlens_q", &all.cu_seqlens_q},
-           {"cu_seqlens_k", &all.cu_seqlens_k}, {"lse", &all.lse}, {"row_max", &all.row_max}, {"row_sum", &all.row_sum}}) {
+  for (const auto& [name, option] : std::map<const char*, std::optional<Tensor>*>{{"bias", &all.bias},
+                                                                                  {"mask", &all.mask},
+                                                                                  {"alibi_slopes", &all.alibi_slopes},
+                                                                                  {"sinks", &all.sinks},
+                                                                                  {"q_lengths", &all.q_lengths},
+                                                                                  {"kv_lengths", &all.kv_lengths},
+                                                                                  {"cu_seqlens_q", &all.cu_seqlens_q},
+                                                                                  {"cu_seqlens_k", &all.cu_seqlens_k},
+                                                                                  {"lse", &all.lse},
+                                                                                  {"row_max", &all.row_max},
+                                                                                  {"row_sum", &all.row_sum}}) {
     if (buffers.contains(name)) *option = tensor(name, side);
   }
   return all;
@@ -84,7 +101,8 @@ testing::AssertionResult AttentionCall::matches_reference() {
     if (!buffers.contains(name)) continue;
     Buffer& buffer = buffers.at(name);
     const std::vector<double> got = buffer.values(Side::device), want = buffer.values(exact);
-    auto result = name == "out" ? rows_match(got, want, tensor("out").size(-1), tolerance, 0.5) : rows_match(got, want, 1, 2e-4, 1);
+    auto result = name == "out" ? rows_match(got, want, tensor("out").size(-1), tolerance, 0.5)
+                                : rows_match(got, want, 1, 2e-4, 1);
     if (result) result = buffer.guards_intact();
     if (!result) return result << " (in " << name << ")";
   }

@@ -56,8 +56,8 @@ class EachEngine : public testing::TestWithParam<std::string> {
   }
 };
 
-#define WL_FOR_EACH_ENGINE(suite)                                                \
-  class suite : public EachEngine {};                                            \
+#define WL_FOR_EACH_ENGINE(suite)     \
+  class suite : public EachEngine {}; \
   INSTANTIATE_TEST_SUITE_P(, suite, testing::Values("hopper", "portable"), [](const auto& info) { return info.param; })
 
 }  // namespace warploom::test

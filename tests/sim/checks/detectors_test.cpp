@@ -13,7 +13,8 @@ class Detector : public testing::Test {
   }
 
   static testing::AssertionResult reports(std::string_view text, const Probe& probe) {
-    return fails_with(text, [&] { probe.run(); }, ErrorKind::driver);
+    return fails_with(
+        text, [&] { probe.run(); }, ErrorKind::driver);
   }
 };
 
@@ -24,7 +25,8 @@ constexpr const char* kBarrier = R"(
 
 TEST_F(Detector, UnknownInstruction) {
   EXPECT_TRUE(reports("unknown instruction brev.b32", {"data[0] = __brev(data[1]);"}));
-  EXPECT_TRUE(reports("unknown instruction add.rz.f32", {"data[0] = __float_as_uint(__fadd_rz(__uint_as_float(data[1]), 1));"}));
+  EXPECT_TRUE(reports("unknown instruction add.rz.f32",
+                      {"data[0] = __float_as_uint(__fadd_rz(__uint_as_float(data[1]), 1));"}));
 }
 
 TEST_F(Detector, GlobalAccess) {
@@ -41,7 +43,9 @@ TEST_F(Detector, SharedAccess) {
 }
 
 TEST_F(Detector, DeadlockSaysWhoWaitsOnWhat) {
-  const Probe probe{.body = kBarrier + std::string("if (thread < 32) barrier.wait(0); else ptx::named_barrier_wait(3, 64);"), .threads = 64};
+  const Probe probe{
+      .body = kBarrier + std::string("if (thread < 32) barrier.wait(0); else ptx::named_barrier_wait(3, 64);"),
+      .threads = 64};
   EXPECT_TRUE(reports("deadlock:\n  block 0 warp 0, line", probe));
   EXPECT_TRUE(reports("waits for phase 0 of the mbarrier at offset 4096, which lacks 1 arrivals and 0 bytes", probe));
   EXPECT_TRUE(reports("waits for barrier 3, which has 32 of its 64 threads", probe));
@@ -54,8 +58,12 @@ TEST_F(Detector, CopiesCompleteOnlyWhenWaitedFor) {
     ptx::wait_for_copies<1>();
     data[0] = shared[0];)"}));
   const Array source(i32, {1, 1, 8, 32}, gpu());
-  const std::string load = kBarrier + std::string("if (thread == 0) barrier.arrive_expecting(1024), ptx::load_box(shared_address(shared), map, {}, barrier);");
-  EXPECT_TRUE(reports("before the copy into it was waited for", {.body = load + "data[0] = shared[0];", .mapped = source}));
+  const std::string load =
+      kBarrier +
+      std::string(
+          "if (thread == 0) barrier.arrive_expecting(1024), ptx::load_box(shared_address(shared), map, {}, barrier);");
+  EXPECT_TRUE(
+      reports("before the copy into it was waited for", {.body = load + "data[0] = shared[0];", .mapped = source}));
   EXPECT_TRUE(reports("exited while a bulk copy", {.body = load, .mapped = source}));
   const Tensor too_long(source.data(), i32, {1, 1, 8, 32}, {0, 0, 64, 1}, gpu());
   EXPECT_TRUE(reports("access outside an allocation", {.body = load + "barrier.wait(0);", .mapped = too_long}));
@@ -73,7 +81,9 @@ TEST_F(Detector, ProductsCompleteOnlyWhenWaitedFor) {
       {};
       start_multiply_transposed(d, tile, tile);
       {};
-      data[0] = int(d.values[0]);)", before, after), .threads = 128};
+      data[0] = int(d.values[0]);)",
+                                     before, after),
+                 .threads = 128};
   };
   EXPECT_EQ(product("publish()", "finish_products<0>(d)").run()[0], 64U);
   EXPECT_EQ(product("publish()", "fill(pack<f16>(2, 2)); publish(); finish_products<0>(d)").run()[0], 256U);
@@ -82,16 +92,23 @@ TEST_F(Detector, ProductsCompleteOnlyWhenWaitedFor) {
 }
 
 TEST_F(Detector, BlockThatLeavesItsClusterEarly) {
-  EXPECT_TRUE(reports("which has exited", {.body = kBarrier + std::string("if (blockIdx.x == 1 && thread == 0) barrier.arrive_in_block(0);"), .cluster_size = 2}));
+  EXPECT_TRUE(
+      reports("which has exited",
+              {.body = kBarrier + std::string("if (blockIdx.x == 1 && thread == 0) barrier.arrive_in_block(0);"),
+               .cluster_size = 2}));
 }
 
 TEST_F(Detector, LaunchesAreChecked) {
   const Gpu& device = Gpu::of(gpu());
-  const Kernel kernel(obtain_kernel("hasty", R"(extern "C" __global__ void __launch_bounds__(64) WL_KERNEL_NAME(int* p) { *p = 1; })", 90), device);
+  const Kernel kernel(
+      obtain_kernel("hasty", R"(extern "C" __global__ void __launch_bounds__(64) WL_KERNEL_NAME(int* p) { *p = 1; })",
+                    90),
+      device);
   const Array word(i32, {1}, gpu());
   const ContextScope scope(device);
   const auto refused = [&](std::string_view text, LaunchShape shape) {
-    return fails_with(text, [&] { kernel.launch(shape, word.data(), nullptr); }, ErrorKind::driver);
+    return fails_with(
+        text, [&] { kernel.launch(shape, word.data(), nullptr); }, ErrorKind::driver);
   };
   EXPECT_TRUE(refused("the grid has 0 blocks", {.blocks = 0}));
   EXPECT_TRUE(refused("128 threads, where the kernel allows 1 to 64", {.threads = 128}));

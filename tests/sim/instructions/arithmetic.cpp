@@ -12,17 +12,22 @@ __extension__ using Wide = __int128;
 /// The destination and up to three sources. Missing sources repeat the last.
 struct Registers {
   explicit Registers(const Statement& s) : d(s.reg(0)), a(s.reg(1)), b(source(s, 2)), c(source(s, 3)) {}
-  static int source(const Statement& s, int index) { return s.reg(std::min(index, static_cast<int>(s.operands.size()) - 1)); }
+  static int source(const Statement& s, int index) {
+    return s.reg(std::min(index, static_cast<int>(s.operands.size()) - 1));
+  }
   int d, a, b, c;
 };
 
-Wide widen(Type type, u64 value) { return type.is_signed() ? Wide{static_cast<i64>(type.extend(value))} : Wide{type.extend(value)}; }
+Wide widen(Type type, u64 value) {
+  return type.is_signed() ? Wide{static_cast<i64>(type.extend(value))} : Wide{type.extend(value)};
+}
 
 /// `formula` sees exact values, and its result wraps.
 template <class Formula>
 Action integer(const Statement& s, Type type, Formula formula) {
   return per_lane([=, r = Registers(s)](Warp& w, int lane) {
-    w[r.d][lane] = static_cast<u64>(formula(widen(type, w[r.a][lane]), widen(type, w[r.b][lane]), widen(type, w[r.c][lane])));
+    w[r.d][lane] =
+        static_cast<u64>(formula(widen(type, w[r.a][lane]), widen(type, w[r.b][lane]), widen(type, w[r.c][lane])));
   });
 }
 
@@ -69,7 +74,8 @@ Action multiply(Statement& s) {
   const int shift = s.take_one({"lo", "wide", "hi"}) == "hi" ? type.bits : 0;
   // The addend of a wide product is wide too, so it is taken as it lies.
   return per_lane([=, r = Registers(s)](Warp& w, int lane) {
-    __extension__ const auto product = static_cast<unsigned __int128>(widen(type, w[r.a][lane])) * widen(type, w[r.b][lane]);
+    __extension__ const auto product =
+        static_cast<unsigned __int128>(widen(type, w[r.a][lane])) * widen(type, w[r.b][lane]);
     w[r.d][lane] = static_cast<u64>(product >> shift) + (kAdds ? w[r.c][lane] : 0);
   });
 }
@@ -96,16 +102,18 @@ Action divide(Statement& s) {
 
 Action compare(Statement& s) {
   // For each relation: the outcomes that satisfy it, as bits for less, equal, greater and unordered.
-  static const std::map<std::string, int> relations{{"lt", 1},  {"eq", 2},   {"le", 3},   {"gt", 4},   {"ne", 5},   {"ge", 6},
-                                                    {"num", 7}, {"nan", 8},  {"ltu", 9},  {"equ", 10}, {"leu", 11}, {"gtu", 12},
-                                                    {"neu", 13}, {"geu", 14}, {"lo", 1},   {"ls", 3},   {"hi", 4},   {"hs", 6}};
+  static const std::map<std::string, int> relations{
+      {"lt", 1},   {"eq", 2},   {"le", 3},   {"gt", 4},   {"ne", 5},   {"ge", 6}, {"num", 7}, {"nan", 8}, {"ltu", 9},
+      {"equ", 10}, {"leu", 11}, {"gtu", 12}, {"neu", 13}, {"geu", 14}, {"lo", 1}, {"ls", 3},  {"hi", 4},  {"hs", 6}};
   const auto relation = relations.find(s.modifiers.at(0));
-  require(relation != relations.end() && s.operands.size() == 3 && s.operands[0].registers.size() == 1, "this form is not simulated");
+  require(relation != relations.end() && s.operands.size() == 3 && s.operands[0].registers.size() == 1,
+          "this form is not simulated");
   s.take(relation->first);
   return per_lane([accepted = relation->second, type = s.take_type(), r = Registers(s)](Warp& w, int lane) {
     const auto outcome = [](auto a, auto b) { return a < b ? 1 : a == b ? 2 : a > b ? 4 : 8; };
     const u64 a = w[r.a][lane], b = w[r.b][lane];
-    const int found = type.is_integer() ? outcome(widen(type, a), widen(type, b)) : outcome(type.decode(a), type.decode(b));
+    const int found =
+        type.is_integer() ? outcome(widen(type, a), widen(type, b)) : outcome(type.decode(a), type.decode(b));
     w[r.d][lane] = (found & accepted) != 0 ? 1 : 0;
   });
 }

@@ -12,17 +12,22 @@ Action named_barrier(Statement& s) {
   const std::vector<Operand> operands = s.operands;
   const bool counted = operands.size() == (reduces ? 4 : 2);
   return [=](Warp& w, Mask mask) {
-    const auto value = [&](int operand) { return static_cast<int>(w[operands[operand + (reduces ? 1 : 0)].registers[0]][std::countr_zero(mask)]); };
+    const auto value = [&](int operand) {
+      return static_cast<int>(w[operands[operand + (reduces ? 1 : 0)].registers[0]][std::countr_zero(mask)]);
+    };
     require(value(0) >= 0 && value(0) < 16, "there is no barrier {}", value(0));
     Rendezvous& barrier = w.block->named_barriers[value(0)];
     if (!w.barrier_ticket) {
       const int expected = counted ? value(1) : 0;
-      require(barrier.arrived == 0 || barrier.expected == expected, "warps disagree on the size of barrier {}", value(0));
+      require(barrier.arrived == 0 || barrier.expected == expected, "warps disagree on the size of barrier {}",
+              value(0));
       w.barrier_ticket = barrier.generation;
       barrier.expected = expected;
       barrier.arrived += counted ? 32 : std::popcount(mask);
       if (reduces) {
-        for_lanes(mask, [&](int lane) { barrier.any |= ((w[operands.back().registers[0]][lane] & 1) != 0) != operands.back().negated; });
+        for_lanes(mask, [&](int lane) {
+          barrier.any |= ((w[operands.back().registers[0]][lane] & 1) != 0) != operands.back().negated;
+        });
       }
       barrier.settle(w.block->live_threads);
     }
@@ -68,7 +73,9 @@ Action arrive_on_mbarrier(Statement& s) {
   require(s.operands.size() == (expects ? 3 : 2), "arrival counts are not simulated");
   return per_lane([=, address = s.operands[1], bytes = s.operands.back().registers[0]](Warp& w, int lane) {
     const auto at = static_cast<u32>(w.address(address, lane));
-    (remote ? w.block->cluster->owner_of(at) : *w.block).mbarrier(at).update(1, expects ? static_cast<u32>(w[bytes][lane]) : 0);
+    (remote ? w.block->cluster->owner_of(at) : *w.block)
+        .mbarrier(at)
+        .update(1, expects ? static_cast<u32>(w[bytes][lane]) : 0);
   });
 }
 
@@ -82,8 +89,9 @@ Action wait_on_mbarrier(Statement& s) {
       Mbarrier& barrier = w.block->mbarrier(at);
       if (barrier.phase % 2 != w[parity][lane] % 2) continue;
       barrier.awaited = true;
-      return w.wait(fmt::format("phase {} of the mbarrier at offset {}, which lacks {} arrivals and {} bytes", barrier.phase,
-                                w.block->shared.offset_of(at, 8), barrier.pending, barrier.pending_bytes));
+      return w.wait(fmt::format("phase {} of the mbarrier at offset {}, which lacks {} arrivals and {} bytes",
+                                barrier.phase, w.block->shared.offset_of(at, 8), barrier.pending,
+                                barrier.pending_bytes));
     }
     for_lanes(mask, [&](int lane) { w[d][lane] = 1; });
     return true;

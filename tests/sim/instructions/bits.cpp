@@ -14,11 +14,13 @@ Action bitwise(Statement& s, Formula formula) {
   std::array<int, 4> sources{};
   for (int i = 0; i < 4; ++i) sources[i] = s.reg(std::min(i + 1, static_cast<int>(s.operands.size()) - 1));
   return per_lane([=, type = s.take_type(), d = s.reg(0)](Warp& w, int lane) {
-    w[d][lane] = formula(type, Sources{w[sources[0]][lane], w[sources[1]][lane], w[sources[2]][lane], w[sources[3]][lane]});
+    w[d][lane] =
+        formula(type, Sources{w[sources[0]][lane], w[sources[1]][lane], w[sources[2]][lane], w[sources[3]][lane]});
   });
 }
 
-#define BITWISE(value) [](Statement& s) { return bitwise(s, []([[maybe_unused]] Type type, const Sources& x) -> u64 { return value; }); }
+#define BITWISE(value) \
+  [](Statement& s) { return bitwise(s, []([[maybe_unused]] Type type, const Sources& x) -> u64 { return value; }); }
 
 /// Also packs a vector into a register, and unpacks one.
 Action move(Statement& s) {
@@ -30,7 +32,8 @@ Action move(Statement& s) {
   const Type part{Type::Kind::unsigned_integer, type.bits / static_cast<int>(std::max(to.size(), from.size()))};
   return per_lane([=](Warp& w, int lane) {
     u64 whole = from.size() == 1 ? w[from[0]][lane] : 0;
-    for (std::size_t i = 0; from.size() > 1 && i < from.size(); ++i) whole |= part.truncate(w[from[i]][lane]) << i * part.bits;
+    for (std::size_t i = 0; from.size() > 1 && i < from.size(); ++i)
+      whole |= part.truncate(w[from[i]][lane]) << i * part.bits;
     for (std::size_t i = 0; i < to.size(); ++i) w[to[i]][lane] = whole >> i * part.bits;
   });
 }

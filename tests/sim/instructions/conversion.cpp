@@ -9,7 +9,10 @@ namespace {
 
 double round_to_integer(std::string_view mode, double x) {
   if (mode.empty()) return x;
-  return mode == "rni" ? std::nearbyint(x) : mode == "rzi" ? std::trunc(x) : mode == "rmi" ? std::floor(x) : std::ceil(x);
+  return mode == "rni"   ? std::nearbyint(x)
+         : mode == "rzi" ? std::trunc(x)
+         : mode == "rmi" ? std::floor(x)
+                         : std::ceil(x);
 }
 
 /// NaN gives zero, and values out of range give the nearest limit.
@@ -28,11 +31,13 @@ Action convert(Statement& s) {
     return per_lane([=](Warp& w, int lane) {
       const u64 value = from.extend(w[a][lane]);
       w[d][lane] = to.is_integer() ? to.extend(value)
-                                   : to.encode(from.is_signed() ? static_cast<double>(static_cast<i64>(value)) : static_cast<double>(value));
+                                   : to.encode(from.is_signed() ? static_cast<double>(static_cast<i64>(value))
+                                                                : static_cast<double>(value));
     });
   }
   if (to.is_integer()) {
-    return per_lane([=](Warp& w, int lane) { w[d][lane] = saturated(to, round_to_integer(rounding, from.decode(w[a][lane]))); });
+    return per_lane(
+        [=](Warp& w, int lane) { w[d][lane] = saturated(to, round_to_integer(rounding, from.decode(w[a][lane]))); });
   }
   // A pair is made from a packed pair, or from two registers of which the first goes to the high half.
   return per_lane([=, saturate = s.take("sat")](Warp& w, int lane) {

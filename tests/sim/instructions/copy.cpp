@@ -12,17 +12,18 @@ using Proxy = SharedMemory::Proxy;
 Action copy_chunk(Statement& s) {
   s.ignore({"cg", "ca", "shared", "global"});
   const auto bytes = static_cast<u32>(s.operands.at(2).offset);
-  return per_lane([=, to = s.operands[0], from = s.operands[1], wanted = s.operands.back().registers[0]](Warp& w, int lane) {
-    const auto destination = static_cast<u32>(w.address(to, lane)), count = static_cast<u32>(w[wanted][lane]);
-    require(count <= bytes, "cp.async reads {} bytes for a copy of {}", count, bytes);
-    const u8* source = count == 0 ? nullptr : w.global(w.address(from, lane), count, bytes);
-    w.block->shared.begin_copy(destination, bytes);
-    w.copies.add(w.copies.open_group(), [=, &w] {
-      u8* out = w.block->shared.finish_copy(destination, bytes, Proxy::generic);
-      std::fill(std::copy_n(source, count, out), out + bytes, 0);
-      w.unfenced_writes.emplace_back(destination, bytes);
-    });
-  });
+  return per_lane(
+      [=, to = s.operands[0], from = s.operands[1], wanted = s.operands.back().registers[0]](Warp& w, int lane) {
+        const auto destination = static_cast<u32>(w.address(to, lane)), count = static_cast<u32>(w[wanted][lane]);
+        require(count <= bytes, "cp.async reads {} bytes for a copy of {}", count, bytes);
+        const u8* source = count == 0 ? nullptr : w.global(w.address(from, lane), count, bytes);
+        w.block->shared.begin_copy(destination, bytes);
+        w.copies.add(w.copies.open_group(), [=, &w] {
+          u8* out = w.block->shared.finish_copy(destination, bytes, Proxy::generic);
+          std::fill(std::copy_n(source, count, out), out + bytes, 0);
+          w.unfenced_writes.emplace_back(destination, bytes);
+        });
+      });
 }
 
 Action commit_chunks(Statement& s) {
@@ -38,25 +39,29 @@ void start_bulk_copy(Block& block, u32 destination, u32 bytes, u32 swizzle_bytes
                      const std::function<void(u8*)>& read) {
   Mbarrier& barrier = block.mbarrier(barrier_address);
   for (u32 at = 0; at < bytes; at += 16) block.shared.begin_copy(swizzled(destination + at, swizzle_bytes), 16);
-  block.cluster->copies.push_back({&barrier, [=, &block, &barrier] {
-    std::vector<u8> data(bytes);
-    read(data.data());
-    for (u32 at = 0; at < bytes; at += 16) {
-      std::memcpy(block.shared.finish_copy(swizzled(destination + at, swizzle_bytes), 16, Proxy::async), &data[at], 16);
-    }
-    barrier.update(0, -i64{bytes});
-  }});
+  block.cluster->copies.push_back(
+      {&barrier, [=, &block, &barrier] {
+         std::vector<u8> data(bytes);
+         read(data.data());
+         for (u32 at = 0; at < bytes; at += 16) {
+           std::memcpy(block.shared.finish_copy(swizzled(destination + at, swizzle_bytes), 16, Proxy::async), &data[at],
+                       16);
+         }
+         barrier.update(0, -i64{bytes});
+       }});
 }
 
 void take_direction(Statement& s) {
-  require(s.take("shared::cluster") && s.take("global") && s.take("mbarrier::complete_tx::bytes"), "only loads are simulated");
+  require(s.take("shared::cluster") && s.take("global") && s.take("mbarrier::complete_tx::bytes"),
+          "only loads are simulated");
   s.take("L2::cache_hint");
 }
 
 Action copy_bytes(Statement& s) {
   take_direction(s);
   return per_lane([operands = s.operands](Warp& w, int lane) {
-    const auto destination = static_cast<u32>(w.address(operands[0], lane)), bytes = static_cast<u32>(w[operands[2].registers[0]][lane]);
+    const auto destination = static_cast<u32>(w.address(operands[0], lane)),
+               bytes = static_cast<u32>(w[operands[2].registers[0]][lane]);
     require(bytes % 16 == 0, "a bulk copy of {} bytes is not a multiple of 16", bytes);
     const u8* source = w.global(w.address(operands[1], lane), bytes, 16);
     start_bulk_copy(w.block->cluster->owner_of(destination), destination, bytes, 0, w.address(operands[3], lane),
@@ -78,7 +83,8 @@ Action copy_box(Statement& s) {
     const auto destination = static_cast<u32>(w.address(operands[0], lane));
     require(destination % 128 == 0, "misaligned box: its destination is not a multiple of 128");
 
-    const Mask blocks = multicast ? static_cast<u16>(w[operands[3].registers[0]][lane]) : 1U << (destination >> SharedMemory::kRankShift);
+    const Mask blocks = multicast ? static_cast<u16>(w[operands[3].registers[0]][lane])
+                                  : 1U << (destination >> SharedMemory::kRankShift);
     for_lanes(blocks, [&](int rank) {
       start_bulk_copy(w.block->cluster->owner_of(rank << SharedMemory::kRankShift), destination, map.box_bytes(),
                       map.swizzle_bytes, w.address(operands[2], lane), [=](u8* out) { map.gather(origin, out); });
@@ -92,12 +98,8 @@ Action prefetch(Statement& s) {
 }
 
 const InstructionFamily kFamily{
-    {"cp.async", copy_chunk},
-    {"cp.async.commit_group", commit_chunks},
-    {"cp.async.wait_group", wait_for_chunks},
-    {"cp.async.bulk", copy_bytes},
-    {"cp.async.bulk.tensor", copy_box},
-    {"cp.async.bulk.prefetch", prefetch},
+    {"cp.async", copy_chunk},      {"cp.async.commit_group", commit_chunks}, {"cp.async.wait_group", wait_for_chunks},
+    {"cp.async.bulk", copy_bytes}, {"cp.async.bulk.tensor", copy_box},       {"cp.async.bulk.prefetch", prefetch},
     {"prefetch", prefetch},
 };
 

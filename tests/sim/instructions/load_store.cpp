@@ -25,10 +25,12 @@ u8* locate(Warp& warp, int lane, Space space, u64 address, u32 bytes, bool writi
     if (space != Space::global) address -= window;
   }
   switch (space) {
-    case Space::shared: return writing ? warp.write_shared(address, bytes) : const_cast<u8*>(warp.read_shared(address, bytes));
+    case Space::shared:
+      return writing ? warp.write_shared(address, bytes) : const_cast<u8*>(warp.read_shared(address, bytes));
     case Space::parameter: return global_memory().checked(address, bytes, bytes);
     case Space::local:
-      require(address + bytes <= warp.local.size() / 32 && address % bytes == 0, "bad access to local memory at {}", address);
+      require(address + bytes <= warp.local.size() / 32 && address % bytes == 0, "bad access to local memory at {}",
+              address);
       return &warp.local[warp.local.size() / 32 * lane + address];
     default: return warp.global(address, bytes, bytes);
   }
@@ -47,7 +49,8 @@ Action transfer(Statement& s) {
     u8* memory = locate(w, lane, space, w.address(address, lane), type.bytes() * values.size(), kStore);
     for (const int reg : values) {
       u64& value = w[reg][lane];
-      std::memcpy(kStore ? static_cast<void*>(memory) : &value, kStore ? static_cast<void*>(&value) : memory, type.bytes());
+      std::memcpy(kStore ? static_cast<void*>(memory) : &value, kStore ? static_cast<void*>(&value) : memory,
+                  type.bytes());
       if (!kStore) value = type.extend(value);
       memory += type.bytes();
     }
@@ -57,7 +60,8 @@ Action transfer(Statement& s) {
 Action atomic(Statement& s) {
   ignore_ordering(s);
   const bool wraps = s.take_one({"add", "inc"}) == "inc";
-  return per_lane([=, space = take_space(s), type = s.take_type(), d = s.reg(0), address = s.operands.at(1), b = s.reg(2)](Warp& w, int lane) {
+  return per_lane([=, space = take_space(s), type = s.take_type(), d = s.reg(0), address = s.operands.at(1),
+                   b = s.reg(2)](Warp& w, int lane) {
     u64 old = 0;
     std::memcpy(&old, locate(w, lane, space, w.address(address, lane), type.bytes(), false), type.bytes());
     const u64 operand = type.truncate(w[b][lane]);
@@ -87,7 +91,8 @@ Action map_to_block(Statement& s) {
 }
 
 const InstructionFamily kFamily{
-    {"ld", transfer<false>}, {"st", transfer<true>}, {"atom", atomic}, {"cvta", convert_address}, {"mapa", map_to_block},
+    {"ld", transfer<false>},   {"st", transfer<true>}, {"atom", atomic},
+    {"cvta", convert_address}, {"mapa", map_to_block},
 };
 
 }  // namespace

@@ -10,7 +10,8 @@ std::vector<float> left_from_registers(Warp& warp, const std::vector<int>& regis
   std::vector<float> left(std::size_t{16} * depth);
   for (int lane = 0; lane < 32; ++lane) {
     for (int i = 0; i < 4 * packed; ++i) {
-      const int reg = i / packed, row = lane / 4 + reg % 2 * 8, column = reg / 2 * depth / 2 + lane % 4 * packed + i % packed;
+      const int reg = i / packed, row = lane / 4 + reg % 2 * 8,
+                column = reg / 2 * depth / 2 + lane % 4 * packed + i % packed;
       left[row * depth + column] = static_cast<float>(type.decode(warp[registers[reg]][lane], i % packed));
     }
   }
@@ -47,10 +48,12 @@ Action multiply(Statement& s) {
     for (int lane = 0; lane < 32; ++lane) {
       for (int i = 0; i < 2 * packed; ++i) {
         const int row = i / packed * depth / 2 + lane % 4 * packed + i % packed;
-        right[row * 8 + lane / 4] = static_cast<float>(type.decode(w[operands[2].registers[i / packed]][lane], i % packed));
+        right[row * 8 + lane / 4] =
+            static_cast<float>(type.decode(w[operands[2].registers[i / packed]][lane], i % packed));
       }
     }
-    multiply_into(w, operands[0].registers, operands[3].registers, left_from_registers(w, operands[1].registers, type), right);
+    multiply_into(w, operands[0].registers, operands[3].registers, left_from_registers(w, operands[1].registers, type),
+                  right);
   });
 }
 

@@ -7,7 +7,8 @@ namespace {
 template <class Body>
 Action among_all_lanes(Statement& s, Body body) {
   return whole_warp(s, [body, members = s.operands.back().registers.at(0)](Warp& w) {
-    require(static_cast<u32>(w[members][0]) == ~0U, "the member mask {:#x} is not simulated", static_cast<u32>(w[members][0]));
+    require(static_cast<u32>(w[members][0]) == ~0U, "the member mask {:#x} is not simulated",
+            static_cast<u32>(w[members][0]));
     body(w);
   });
 }
@@ -20,8 +21,10 @@ Action shuffle(Statement& s) {
     for (int lane = 0; lane < 32; ++lane) {
       const int operand = static_cast<int>(operands[lane] % 32), segment = static_cast<int>(w[c][lane] >> 8) & 31;
       const int bound = (lane & segment) | (static_cast<int>(w[c][lane] % 32) & ~segment);
-      const int source = mode == "up" ? lane - operand : mode == "down" ? lane + operand : mode == "bfly" ? lane ^ operand
-                                                                                                          : (lane & segment) | (operand & ~segment);
+      const int source = mode == "up"     ? lane - operand
+                         : mode == "down" ? lane + operand
+                         : mode == "bfly" ? lane ^ operand
+                                          : (lane & segment) | (operand & ~segment);
       const bool in_range = mode == "up" ? source >= bound : source <= bound;
       w[out[0]][lane] = values[in_range ? source : lane];
       if (out.size() > 1) w[out[1]][lane] = in_range ? 1 : 0;

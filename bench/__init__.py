@@ -1,0 +1,1 @@
+"""Times Warploom beside its peers. Run `python -m bench --help`."""

@@ -1,0 +1,78 @@
+"""Times several functions on the same inputs, under the same conditions."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Function = Callable[..., Any]
+ROTATION_BYTES = 200e6  # Four times an H100's L2.
+ROUNDS = 7
+
+
+def randn(*shape: int, dtype: Any = torch.bfloat16) -> Any:
+    return torch.randn(*shape, device="cuda", dtype=dtype)
+
+
+def capture(function: Function, inputs: Sequence[Sequence[Any]], calls: int) -> tuple[Any, list[Any]]:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(2):
+            function(*inputs[0])
+    with torch.cuda.graph(graph, stream=stream):
+        # The results stay alive, so that outputs rotate too.
+        results = [function(*inputs[i % len(inputs)]) for i in range(calls)]
+    return graph, results
+
+
+def replay_microseconds(graph: Any, calls: int) -> float:
+    # The card slows within tens of milliseconds of heavy work. Resting for as long as the burst lasted keeps one
+    # function's heat from being charged to the next.
+    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    graph.replay()
+    stop.record()
+    stop.synchronize()
+    milliseconds = float(start.elapsed_time(stop))
+    time.sleep(max(0.01, milliseconds / 1e3))
+    return milliseconds * 1e3 / calls
+
+
+def time_together(
+    functions: Mapping[str, Function],
+    make_inputs: Callable[[], Sequence[Any]],
+    nbytes: float,
+    tolerance: float | None = 2e-2,
+) -> dict[str, float]:
+    """Median microseconds a call, from CUDA graphs replayed in turn on inputs that rotate out of L2.
+
+    Unless `tolerance` is None, each function's result must agree with the first's.
+    """
+    inputs = [make_inputs() for _ in range(min(64, max(2, math.ceil(ROTATION_BYTES / nbytes))))]
+    calls = max(len(inputs), 6)
+    graphs = {name: capture(function, inputs, calls) for name, function in functions.items()}
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(1 + ROUNDS):
+        for name, (graph, _results) in graphs.items():
+            samples[name].append(replay_microseconds(graph, calls))
+
+    first, *others = graphs
+    expected = graphs[first][1][0].float()
+    for name in others if tolerance is not None else ():
+        error = float((graphs[name][1][0].float() - expected).norm() / expected.norm())
+        if not error <= (tolerance or 0):
+            raise AssertionError(f"{name} and {first} differ by {error:.3g}")
+    return {name: round(statistics.median(times[1:]), 2) for name, times in samples.items()}
+
+
+def host_microseconds(function: Function, arguments: Sequence[Any], repeats: int = 1) -> float:
+    """Wall-clock time to queue a call."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        function(*arguments)
+    return round((time.perf_counter() - start) / repeats * 1e6, 2)

@@ -1,0 +1,48 @@
+"""Attention in plain PyTorch and float64. It shares nothing with the library."""
+
+import torch
+
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+
+
+def plain_attention(
+    q,
+    k,
+    v,
+    *,
+    causal=False,
+    scale=None,
+    window=(None, None),
+    alignment="bottom_right",
+    bias=None,
+    mask=None,
+    softcap=None,
+    alibi_slopes=None,
+    sinks=None,
+):
+    """Returns the output and the log-sum-exp."""
+    heads, queries, keys = q.size(2), q.size(1), k.size(1)
+    q, k, v = (x.double().repeat_interleave(heads // x.size(2), 2).transpose(1, 2) for x in (q, k, v))
+    scores = q @ k.mT * (q.size(-1) ** -0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + bias.double()
+    diagonal = torch.arange(queries, device=q.device)[:, None] + (keys - queries if alignment == "bottom_right" else 0)
+    distance = torch.arange(keys, device=q.device) - diagonal
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes.double()[..., None, None] * distance.abs()
+    left, right = window[0], 0 if causal else window[1]
+    for keep in (mask, None if left is None else distance >= -left, None if right is None else distance <= right):
+        if keep is not None:
+            scores = scores.masked_fill(~keep, -torch.inf)
+    lse = scores.logsumexp(-1)
+    if sinks is not None:
+        lse = torch.logaddexp(lse, sinks.double()[:, None])
+    return ((scores - lse[..., None]).exp().nan_to_num(0) @ v).transpose(1, 2), lse
+
+
+def assert_rows_close(got, want, tolerance=None):
+    error = (got.double() - want).norm(dim=-1) / want.norm(dim=-1).clamp_min(0.5)
+    assert got.shape == want.shape
+    assert (error <= (tolerance or TOLERANCE[got.dtype])).all(), f"worst row error {error.max()}"

@@ -1,0 +1,107 @@
+"""The `warploom` command, and what only a fresh process shows: loading, the disk cache and the switches."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import warploom
+
+SIMULATOR = Path(warploom._core.__file__).parents[2] / "tests" / "simulator"
+SMALL = ("bench", "attention", "--json", "--heads=1", "-s64", "-d16", "--engine=portable")
+
+
+def command(*arguments, **environment):
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.run(
+        [sys.executable, "-m", "warploom", *arguments],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+
+
+@pytest.fixture
+def gpu(tmp_path):
+    """The environment of a process with a GPU, real or simulated, and an empty cache."""
+    simulated = {} if warploom.gpu_count() else {"LD_LIBRARY_PATH": SIMULATOR}
+    return {"WARPLOOM_CACHE_DIR": tmp_path / "my cache", "WARPLOOM_DUMP_DIR": tmp_path / "dump"} | simulated
+
+
+def origin(result):
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert report["correct"] and report["plan"].startswith("portable")
+    return report["kernels_from"]
+
+
+def test_info_says_what_is_missing():
+    result = command("info", "--json", CUDA_VISIBLE_DEVICES="", WARPLOOM_NVRTC="/no/such/file")
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["warploom"], report["gpus"]) == (0, warploom.__version__, [])
+    assert "nvidia.com/drivers" in report["driver_problem"]
+    assert "pip install nvidia-cuda-nvrtc" in report["nvrtc_problem"]
+
+
+def test_without_a_gpu_the_cpu_works_and_a_gpu_call_explains():
+    bare = {"CUDA_VISIBLE_DEVICES": "", "WARPLOOM_NVRTC": "/no/such/file"}
+    table = command(
+        "bench", "attention", "--causal", "--alibi", "--softcap=5", "--window-left=9", "--kv-length=100", **bare
+    )
+    assert table.returncode == 0 and table.stdout.split()[:2] == ["device", "CPU"]
+    refused = command("bench", "attention", "--gpu=0", **bare)
+    assert refused.returncode == 2 and "CPU tensors work without one" in refused.stderr
+
+
+def test_without_nvrtc_a_gpu_call_explains(gpu):
+    result = command(*SMALL, WARPLOOM_NVRTC="/no/such/file", **gpu)
+    assert result.returncode == 2 and "pip install nvidia-cuda-nvrtc" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--kv-heads=3", "divides q's 8"),
+        ("-d600", "1 to 512 channels"),
+        ("-b0", "--batch"),
+        ("--dtype=int8", "--dtype"),
+        ("--softcap=-1", "softcap is -1"),
+    ],
+)
+def test_bad_arguments_are_named(argument, message):
+    result = command("bench", "attention", argument)
+    assert result.returncode == 2 and message in result.stderr
+
+
+def test_kernels_are_kept_and_a_damaged_one_is_replaced(gpu):
+    assert [origin(command(*SMALL, **gpu)) for _ in range(2)] == ["compiled", "disk"]
+    (entry,) = gpu["WARPLOOM_CACHE_DIR"].glob("*/*")
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert [origin(command(*SMALL, **gpu)) for _ in range(2)] == ["compiled", "disk"]
+
+
+def test_an_unwritable_cache_costs_a_compile(gpu):
+    gpu["WARPLOOM_CACHE_DIR"].write_text("a file, not a folder")
+    assert origin(command(*SMALL, **gpu)) == "compiled"
+
+
+def test_eight_processes_share_a_cold_cache(gpu):
+    with ThreadPoolExecutor(8) as pool:
+        assert "compiled" in set(pool.map(lambda _: origin(command(*SMALL, **gpu)), range(8)))
+    assert len(list(gpu["WARPLOOM_CACHE_DIR"].glob("*/*"))) == 1
+    assert origin(command(*SMALL, **gpu)) == "disk"
+
+
+def test_log_and_dump_switches(gpu):
+    assert command(*SMALL, **gpu).stderr == ""
+    log = command(*SMALL, WARPLOOM_LOG=1, **gpu).stderr
+    assert "portable:block_keys=" in log and "read from disk" in log
+    files = {path.suffix: path for path in gpu["WARPLOOM_DUMP_DIR"].iterdir()}
+    assert "kKeyChannels = 16" in files[".cu"].read_text()
+    assert "mma.sync" in files[".ptx"].read_text()
