@@ -1,4 +1,4 @@
-"""What DLPack leaves to each array library: making results, and naming the stream. bindings/array_type.cpp reads these."""
+"""What DLPack leaves to each array library: making results, and naming the stream. The bindings read these."""
 
 import sys
 from collections.abc import Sequence

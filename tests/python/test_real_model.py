@@ -16,8 +16,6 @@ def test_error_is_at_most_twice_that_of_pytorchs_fused_attention(device, dtype, 
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         fused = scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True, enable_gqa=True)
     ours, theirs = (out.double() - want for out in (warploom.attention(q, k, v, causal=True), fused.transpose(1, 2)))
-    print(
-        f"error relative to PyTorch's: norm {ours.norm() / theirs.norm():.3f}, worst {ours.abs().max() / theirs.abs().max():.3f}"
-    )
+    print(f"error against PyTorch's: {ours.norm() / theirs.norm():.3f} in norm")
     assert ours.norm() <= 2 * theirs.norm()
     assert ours.abs().max() <= 2 * theirs.abs().max()
