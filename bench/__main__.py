@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def families() -> dict[str, Callable[[int], Iterator[Row]]]:
-    from bench import attention
+    from bench import attention, serving
 
     return {
         f.__name__: f
@@ -24,6 +24,11 @@ def families() -> dict[str, Callable[[int], Iterator[Row]]]:
             attention.options,
             attention.interfaces,
             attention.host,
+            serving.decode,
+            serving.fresh_decode,
+            serving.serving,
+            serving.prefill,
+            serving.serving_host,
         )
     }
 

@@ -40,6 +40,8 @@ struct AttentionOptions {
   std::optional<Tensor> lse{};      ///< The natural logarithm of the softmax's denominator.
   std::optional<Tensor> row_max{};  ///< The largest score.
   std::optional<Tensor> row_sum{};  ///< The sum of exp(score - row_max).
+
+  bool batch_invariant = false;  ///< A sequence's result has the same bits in any batch, at some cost in speed.
 };
 
 /// out = softmax(scale * q k^T) v.
@@ -48,6 +50,15 @@ struct AttentionOptions {
 /// The head counts of `k` and `v` each divide that of `q`. A row that sees no key gives zeros.
 WARPLOOM_API void attention(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v,
                             const AttentionOptions& options = {}, Stream stream = {});
+
+/// The result of attention over some of the keys, shaped as `attention` gives it.
+struct AttentionState {
+  Tensor out, lse;
+};
+
+/// Combines attention over two disjoint sets of keys into attention over both. Give a sink to only one of them.
+WARPLOOM_API void merge_attention(const AttentionState& merged, const AttentionState& first,
+                                  const AttentionState& second, Stream stream = {});
 
 /// What a caller must allocate.
 struct AttentionShapes {
@@ -64,7 +75,7 @@ class WARPLOOM_API AttentionPlan : public Plan {
                 const AttentionOptions& options = {}, const PlanOptions& choices = {});
 
   /// Addresses, lengths, batch size, head counts, strides and option values may differ from the planned call's.
-  /// Types, head sizes, alignment and the set of options may not.
+  /// Types, head sizes, alignment and the set of options may not. The planned query lengths choose the engine.
   void run(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {},
            Workspace workspace = {}, Stream stream = {}) const;
 };

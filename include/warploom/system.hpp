@@ -47,7 +47,7 @@ WARPLOOM_API void add_library_directory(const std::string& directory);
 /// Waits for the work queued on a stream.
 WARPLOOM_API void synchronize(Device device, Stream stream = {});
 
-/// Whether a finished operation on `device` met a bad length or offset since the last call. Clears the flag.
+/// Whether a finished operation on `device` met a bad index or length since the last call. Clears the flag.
 /// It does not wait for queued work.
 WARPLOOM_API bool take_index_error(Device device);
 

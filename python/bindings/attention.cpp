@@ -1,78 +1,109 @@
-#include "warploom/attention.hpp"
-
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string_view.h>
-
 #include "bindings.hpp"
-#include "call.hpp"
-#include "core/fail.hpp"
+#include "serving.hpp"
+#include "warploom/paged_attention.hpp"
 
 namespace warploom::python {
 namespace {
 
-Alignment alignment_named(std::string_view name) {
-  if (name == "bottom_right") return Alignment::bottom_right;
-  if (name == "top_left") return Alignment::top_left;
-  reject("attention: alignment is '{}'; expected 'bottom_right' or 'top_left'", name);
+Alignment read_alignment(Call& call) {
+  return static_cast<Alignment>(call.choice("alignment", {"bottom_right", "top_left"}));
 }
 
-nb::object run_attention(nb::handle q, nb::handle k, nb::handle v, nb::handle bias, nb::handle mask,
-                         nb::handle alibi_slopes, nb::handle sinks, nb::handle q_lengths, nb::handle kv_lengths,
-                         nb::handle cu_seqlens_q, nb::handle cu_seqlens_k, bool causal, std::optional<double> scale,
-                         std::optional<std::int64_t> window_left, std::optional<std::int64_t> window_right,
-                         std::string_view alignment, std::optional<double> softcap, std::string_view engine,
-                         bool return_lse, bool return_max_sum, bool dispatched) {
-  Call call("attention", dispatched, "q", q);
-  const Tensor &queries = call.first(), keys = call.view("k", k), values = call.view("v", v);
-  AttentionOptions options{.causal = causal,
-                           .scale = scale,
-                           .window = {window_left, window_right},
-                           .alignment = alignment_named(alignment),
-                           .bias = call.optional_view("bias", bias),
-                           .mask = call.optional_view("mask", mask),
-                           .softcap = softcap,
-                           .alibi_slopes = call.optional_view("alibi_slopes", alibi_slopes),
-                           .sinks = call.optional_view("sinks", sinks),
-                           .q_lengths = call.optional_view("q_lengths", q_lengths),
-                           .kv_lengths = call.optional_view("kv_lengths", kv_lengths),
-                           .cu_seqlens_q = call.optional_view("cu_seqlens_q", cu_seqlens_q),
-                           .cu_seqlens_k = call.optional_view("cu_seqlens_k", cu_seqlens_k)};
+Window read_window(Call& call) {
+  return {call.optional<std::int64_t>("the window's left side"),
+          call.optional<std::int64_t>("the window's right side")};
+}
+
+/// Runs eagerly, or through a plan if an engine is named.
+template <class Plan, class Eager, class... Arguments>
+nb::object run(Call& call, std::string_view engine, Eager eager, const Arguments&... arguments) {
+  return call.run([&] {
+    if (engine.empty()) return eager(arguments..., call.stream());
+    const Plan plan(arguments..., PlanOptions::parse(engine));
+    plan.run(arguments..., call.workspace_for(plan), call.stream());
+  });
+}
+
+nb::object run_attention(const nb::tuple& arguments, bool dispatched) {
+  Call call("attention", arguments, dispatched, "q");
+  const Tensor &q = call.first(), k = call.tensor("k"), v = call.tensor("v");
+  AttentionOptions options{.causal = call.flag("causal"),
+                           .scale = call.optional<double>("scale"),
+                           .window = read_window(call),
+                           .alignment = read_alignment(call),
+                           .bias = call.optional_tensor("bias"),
+                           .mask = call.optional_tensor("mask"),
+                           .softcap = call.optional<double>("softcap"),
+                           .alibi_slopes = call.optional_tensor("alibi_slopes"),
+                           .sinks = call.optional_tensor("sinks"),
+                           .q_lengths = call.optional_tensor("q_lengths"),
+                           .kv_lengths = call.optional_tensor("kv_lengths"),
+                           .cu_seqlens_q = call.optional_tensor("cu_seqlens_q"),
+                           .cu_seqlens_k = call.optional_tensor("cu_seqlens_k"),
+                           .batch_invariant = call.flag("batch_invariant")};
+  const auto engine = call.value<std::string_view>("engine");
   if (call.needs_dispatcher()) return nb::none();
 
-  const AttentionShapes shapes = attention_shapes(queries, values);
-  const Result out = call.result(shapes.out, queries.dtype());
-  nb::list results;
-  results.append(out.array);
-  const auto statistic = [&](bool wanted, std::optional<Tensor>& option) {
-    if (!wanted) return;
-    const Result result = call.result(shapes.statistics, shapes.statistics_type);
-    results.append(result.array);
-    option = result.view;
-  };
-  statistic(return_lse, options.lse);
-  statistic(return_max_sum, options.row_max);
-  statistic(return_max_sum, options.row_sum);
-
-  if (const nb::gil_scoped_release unlocked; engine.empty()) {
-    attention(out.view, queries, keys, values, options, call.stream());
-  } else {
-    const AttentionPlan plan(out.view, queries, keys, values, options, PlanOptions::parse(engine));
-    plan.run(out.view, queries, keys, values, options, call.workspace_for(plan), call.stream());
+  const AttentionShapes shapes = attention_shapes(q, v);
+  const Tensor out = call.result(shapes.out, q.dtype());
+  if (call.flag("return_lse")) options.lse = call.result(shapes.statistics, shapes.statistics_type);
+  if (call.flag("return_max_sum")) {
+    options.row_max = call.result(shapes.statistics, shapes.statistics_type);
+    options.row_sum = call.result(shapes.statistics, shapes.statistics_type);
   }
-  call.finish();
-  return results;
+  return run<AttentionPlan>(call, engine, attention, out, q, k, v, options);
+}
+
+nb::object run_paged_attention(const nb::tuple& arguments, bool dispatched) {
+  Call call("paged_attention", arguments, dispatched, "q");
+  const Tensor& q = call.first();
+  const CacheArgument cache(call);
+  const PageTable table = read_page_table(call);
+  const Tensor lengths = call.tensor("kv_lengths");
+  PagedAttentionOptions options{.k = call.optional_tensor("k"),
+                                .v = call.optional_tensor("v"),
+                                .q_lengths = call.optional_tensor("q_lengths"),
+                                .cu_seqlens_q = call.optional_tensor("cu_seqlens_q"),
+                                .q_bias = call.optional_tensor("q_bias"),
+                                .k_bias = call.optional_tensor("k_bias"),
+                                .v_bias = call.optional_tensor("v_bias"),
+                                .rope = read_rope(call),
+                                .logn_length = call.optional<int>("logn_length").value_or(0),
+                                .read_only_lengths = call.optional_tensor("read_only_lengths"),
+                                .causal = call.flag("causal"),
+                                .scale = call.optional<double>("scale"),
+                                .window = read_window(call),
+                                .alignment = read_alignment(call),
+                                .softcap = call.optional<double>("softcap"),
+                                .alibi_slopes = call.optional_tensor("alibi_slopes"),
+                                .sinks = call.optional_tensor("sinks"),
+                                .batch_invariant = call.flag("batch_invariant")};
+  const auto engine = call.value<std::string_view>("engine");
+  if (call.needs_dispatcher()) return nb::none();
+
+  const KVCache view = cache.view(options.k.has_value());
+  const AttentionShapes shapes = attention_shapes(q, view);
+  const Tensor out = call.result(shapes.out, q.dtype());
+  if (call.flag("return_lse")) options.lse = call.result(shapes.statistics, shapes.statistics_type);
+  return run<PagedAttentionPlan>(call, engine, paged_attention, out, q, view, table, lengths, options);
+}
+
+nb::object run_merge(const nb::tuple& arguments, bool dispatched) {
+  Call call("merge_attention", arguments, dispatched, "the first output");
+  const AttentionState first{call.first(), call.tensor("the first lse")},
+      second{call.tensor("the second output"), call.tensor("the second lse")};
+  if (call.needs_dispatcher()) return nb::none();
+  const AttentionState merged{call.result(first.out.shape(), first.out.dtype()),
+                              call.result(first.lse.shape(), first.lse.dtype())};
+  return call.run([&] { merge_attention(merged, first, second, call.stream()); });
 }
 
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  const auto optional = [](const char* name) { return nb::arg(name).none(); };
-  module.def("attention", run_attention, optional("q"), optional("k"), optional("v"), optional("bias"),
-             optional("mask"), optional("alibi_slopes"), optional("sinks"), optional("q_lengths"),
-             optional("kv_lengths"), optional("cu_seqlens_q"), optional("cu_seqlens_k"), nb::arg("causal"),
-             optional("scale"), optional("window_left"), optional("window_right"), nb::arg("alignment"),
-             optional("softcap"), nb::arg("engine"), nb::arg("return_lse"), nb::arg("return_max_sum"),
-             nb::arg("dispatched") = false);
+  module.def("attention", run_attention);
+  module.def("paged_attention", run_paged_attention);
+  module.def("merge_attention", run_merge);
 }
 
 }  // namespace warploom::python

@@ -5,5 +5,6 @@
 namespace warploom::python {
 
 void bind_attention(nanobind::module_& module);
+void bind_serving(nanobind::module_& module);
 
 }  // namespace warploom::python

@@ -1,8 +1,6 @@
 #include "call.hpp"
 
-#include <array>
-
-#include "core/fail.hpp"
+#include <algorithm>
 
 namespace warploom::python {
 namespace {
@@ -30,25 +28,53 @@ bool is_gpu(int device_type) { return device_type == kDLCUDA || device_type == k
 
 }  // namespace
 
-Call::Call(const char* operation, bool dispatched, const char* first_name, nb::handle first)
-    : operation_(operation), first_(first), type_(ArrayType::of(first)), may_dispatch_(!dispatched && type_.is_torch) {
-  if (!type_.framework) {
-    throw nb::type_error(fmt::format("{}: {} is of type {}; expected a PyTorch, CuPy, JAX or NumPy array", operation,
-                                     first_name, nb::inst_name(first).c_str())
-                             .c_str());
-  }
+int place_among(const char* operation, const char* name, std::string_view text,
+                std::initializer_list<std::string_view> choices) {
+  const auto* found = std::find(choices.begin(), choices.end(), text);
+  if (found == choices.end())
+    reject("{}: {} is '{}'; expected '{}'", operation, name, text, fmt::join(choices, "' or '"));
+  return static_cast<int>(found - choices.begin());
+}
+
+Call::Call(const char* operation, const nb::tuple& arguments, bool dispatched, const char* first_name)
+    : operation_(operation),
+      arguments_(arguments),
+      first_(next()),
+      type_(ArrayType::of(first_)),
+      may_dispatch_(!dispatched && type_.is_torch) {
+  if (!type_.framework) wrong_type(first_name, first_, "a PyTorch, CuPy, JAX or NumPy array");
   needs_dispatcher_ = may_dispatch_ && type_.torch_is_watching();
   if (type_.exchange == nullptr && !needs_dispatcher_) {
-    stream_ = static_cast<CUstream_st*>(PyLong_AsVoidPtr(type_.framework.attr("stream")(first).ptr()));
+    stream_ = static_cast<CUstream_st*>(PyLong_AsVoidPtr(type_.framework.attr("stream")(first_).ptr()));
   }
-  first_view_ = view(first_name, first);
+  first_view_ = view(first_name, first_);
   if (const Device device = first_view_.device(); type_.exchange != nullptr && device.is_gpu()) {
     if (type_.exchange->current_work_stream(kDLCUDA, device.gpu_index, reinterpret_cast<void**>(&stream_)) != 0)
       throw nb::python_error();
   }
 }
 
+nb::handle Call::next() {
+  PyObject* argument = PyTuple_GetItem(arguments_.ptr(), static_cast<Py_ssize_t>(taken_++));
+  if (argument == nullptr) throw nb::python_error();
+  return argument;
+}
+
+void Call::wrong_type(const char* name, nb::handle argument, const char* expected) const {
+  throw nb::type_error(
+      fmt::format("{}: {} is of type {}; expected {}", operation_, name, nb::inst_name(argument).c_str(), expected)
+          .c_str());
+}
+
+bool Call::flag(const char* name) {
+  const nb::handle argument = next();
+  if (PyBool_Check(argument.ptr())) return argument.ptr() == Py_True;
+  if (!PyNumber_Check(argument.ptr())) wrong_type(name, argument, "True or False");
+  return static_cast<bool>(nb::bool_(argument));
+}
+
 Tensor Call::view(const char* name, nb::handle array) {
+  read_only_ = false;
   const ArrayType& type = array.type().is(first_.type()) ? type_ : ArrayType::of(array);
   if (!may_dispatch_ || !type.is_torch) return read(name, array, type);
   try {
@@ -63,7 +89,8 @@ Tensor Call::view(const char* name, nb::handle array) {
   return {};
 }
 
-std::optional<Tensor> Call::optional_view(const char* name, nb::handle array) {
+std::optional<Tensor> Call::optional_tensor(const char* name) {
+  const nb::handle array = next();
   if (array.is_none()) return std::nullopt;
   return view(name, array);
 }
@@ -77,10 +104,7 @@ Tensor Call::read(const char* name, nb::handle array, const ArrayType& type) {
 }
 
 Tensor Call::read_capsule(const char* name, nb::handle array) {
-  if (!nb::hasattr(array, "__dlpack__")) {
-    throw nb::type_error(
-        fmt::format("{}: {} is of type {}; expected an array", operation_, name, nb::inst_name(array).c_str()).c_str());
-  }
+  if (!nb::hasattr(array, "__dlpack__")) wrong_type(name, array, "an array");
   nb::object stream = nb::none();
   // DLPack numbers the legacy default stream 1.
   if (is_gpu(nb::cast<int>(nb::int_(array.attr("__dlpack_device__")()[0])))) {
@@ -92,8 +116,9 @@ Tensor Call::read_capsule(const char* name, nb::handle array) {
                                                                  nb::arg("max_version") = nb::make_tuple(1, 0)))
                           .ptr();
   if (PyCapsule_IsValid(capsule, "dltensor_versioned") != 0) {
-    return convert(
-        name, static_cast<DLManagedTensorVersioned*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"))->dl_tensor);
+    const auto* versioned = static_cast<DLManagedTensorVersioned*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"));
+    read_only_ = (versioned->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
+    return convert(name, versioned->dl_tensor);
   }
   const auto* managed = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
   if (managed == nullptr) throw nb::python_error();
@@ -118,21 +143,25 @@ Tensor Call::convert(const char* name, const DLTensor& tensor) const {
   return {data, *dtype, shape, Dims(std::span(tensor.strides, tensor.ndim)), device};
 }
 
-Result Call::result(const Dims& shape, DType dtype) {
-  nb::object array;
-  if (shape == first_view_.shape() && dtype == first_view_.dtype()) {
-    array = type_.empty_like(first_);
-  } else {
-    nb::list sizes;
-    for (const std::int64_t size : shape) sizes.append(size);
-    array = type_.framework.attr("empty")(first_, sizes, name_of(dtype).data());
-  }
-  const Tensor tensor = read("a result", array, type_);
-  return {std::move(array), tensor};
+nb::object Call::make_array(const Dims& shape, DType dtype) const {
+  nb::list sizes;
+  for (const std::int64_t size : shape) sizes.append(size);
+  return type_.framework.attr("empty")(first_, sizes, name_of(dtype).data());
 }
 
-void Call::finish() const {
+Tensor Call::result(const Dims& shape, DType dtype, bool keep_order) {
+  nb::object& array = results_.at(result_count_++);
+  array = keep_order && shape == first_view_.shape() && dtype == first_view_.dtype() ? type_.empty_like(first_)
+                                                                                     : make_array(shape, dtype);
+  return read("a result", array, type_);
+}
+
+nb::object Call::finish() {
   if (!type_.finish.is_none()) type_.finish(first_);
+  if (result_count_ == 1) return std::move(results_[0]);
+  nb::list all;
+  for (std::size_t i = 0; i < result_count_; ++i) all.append(results_[i]);
+  return nb::tuple(all);
 }
 
 Workspace Call::workspace_for(const Plan& plan) {
@@ -142,9 +171,8 @@ Workspace Call::workspace_for(const Plan& plan) {
 
 void* Call::allocate(std::size_t bytes, Device /*device*/, CUstream_st* /*stream*/) {
   const nb::gil_scoped_acquire gil;
-  const Result scratch = result({static_cast<std::int64_t>(bytes)}, u8);
-  kept_.push_back(scratch.array);
-  return scratch.view.data();
+  const nb::handle scratch = kept_.emplace_back(make_array({static_cast<std::int64_t>(bytes)}, u8));
+  return read("the workspace", scratch, type_).data();
 }
 
 }  // namespace warploom::python

@@ -1,56 +1,107 @@
 #pragma once
 
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+
+#include <array>
 #include <optional>
 #include <vector>
 
 #include "array_type.hpp"
+#include "core/fail.hpp"
 #include "warploom/plan.hpp"
 #include "warploom/stream.hpp"
 
 namespace warploom::python {
 
-/// A new array, and a view of it.
-struct Result {
-  nb::object array;
-  Tensor view;
-};
+/// Which of `choices` the text is.
+int place_among(const char* operation, const char* name, std::string_view text,
+                std::initializer_list<std::string_view> choices);
 
-/// Lends one call views of Python arrays. Results, scratch memory and the stream come from the library of the first.
+/// One call from Python. Its arguments come as a tuple, in the order of the operator's schema in _torch_ops.py, and
+/// each reading method takes the next. Results, scratch memory and the stream come from the library of the first.
 class Call final : public Allocator {
  public:
   /// `dispatched` says that the call has already been through PyTorch's dispatcher.
-  Call(const char* operation, bool dispatched, const char* first_name, nb::handle first);
+  Call(const char* operation, const nb::tuple& arguments, bool dispatched, const char* first_name);
 
+  const char* operation() const { return operation_; }
   const Tensor& first() const { return first_view_; }
-  Tensor view(const char* name, nb::handle array);
-  /// Nothing for None.
-  std::optional<Tensor> optional_view(const char* name, nb::handle array);
+  Tensor tensor(const char* name) { return view(name, next()); }
+  std::optional<Tensor> optional_tensor(const char* name);
+  bool last_was_read_only() const { return read_only_; }
+  bool flag(const char* name);
+  int choice(const char* name, std::initializer_list<std::string_view> choices) {
+    return place_among(operation_, name, value<std::string_view>(name), choices);
+  }
+
+  template <class T>
+  T value(const char* name) {
+    return cast<T>(name, next());
+  }
+
+  template <class T>
+  std::optional<T> optional(const char* name) {
+    const nb::handle argument = next();
+    return argument.is_none() ? std::nullopt : std::optional(cast<T>(name, argument));
+  }
+
   /// Whether PyTorch has to see this call as an operator; the views are then meaningless. That costs 10 us or more,
   /// so plain eager calls avoid it.
   bool needs_dispatcher() const { return needs_dispatcher_; }
 
-  /// Keeps the order of the first array's axes in memory, if the shape and type are its own.
-  Result result(const Dims& shape, DType dtype);
+  /// Adds a result. With the first array's shape and type, it may keep that array's order of axes in memory.
+  Tensor result(const Dims& shape, DType dtype, bool keep_order = true);
   Stream stream() { return {stream_, this}; }
   Workspace workspace_for(const Plan& plan);
-  /// Makes the results safe for the library to use.
-  void finish() const;
+
+  /// Does the work without the GIL. Gives the one result, a tuple of any other number, or None for the dispatcher.
+  template <class Work>
+  nb::object run(const Work& work) {
+    if (needs_dispatcher_) return nb::none();
+    {
+      const nb::gil_scoped_release unlocked;
+      work();
+    }
+    return finish();
+  }
 
   void* allocate(std::size_t bytes, Device device, CUstream_st* stream) override;
   /// The memory goes back to the library, in stream order, when the call ends.
   void release(void* /*memory*/, Device /*device*/, CUstream_st* /*stream*/) noexcept override {}
 
  private:
+  nb::handle next();
+
+  template <class T>
+  T cast(const char* name, nb::handle argument) const {
+    T value{};
+    if (nb::try_cast(argument, value) || needs_dispatcher_) return value;
+    wrong_type(name, argument,
+               std::is_integral_v<T>                 ? "an integer"
+               : std::is_floating_point_v<T>         ? "a number"
+               : std::is_same_v<T, std::string_view> ? "text"
+                                                     : "numbers");
+  }
+
+  [[noreturn]] void wrong_type(const char* name, nb::handle argument, const char* expected) const;
+  Tensor view(const char* name, nb::handle array);
   Tensor read(const char* name, nb::handle array, const ArrayType& type);
   Tensor read_capsule(const char* name, nb::handle array);
   Tensor convert(const char* name, const DLTensor& tensor) const;
+  nb::object make_array(const Dims& shape, DType dtype) const;
+  nb::object finish();
 
   const char* operation_;
+  const nb::tuple& arguments_;
+  std::size_t taken_ = 0;
   nb::handle first_;
   const ArrayType& type_;
-  bool may_dispatch_, needs_dispatcher_ = false;
+  bool may_dispatch_, needs_dispatcher_ = false, read_only_ = false;
   CUstream_st* stream_ = nullptr;
   std::vector<nb::object> kept_;
+  std::array<nb::object, 16> results_;
+  std::size_t result_count_ = 0;
   Tensor first_view_;
 };
 

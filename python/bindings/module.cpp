@@ -29,6 +29,9 @@ Device device_numbered(std::optional<int> index) { return index ? gpu(*index) : 
 void bind_system(nb::module_& module) {
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
   module.def("version", version);
+  nb::list names;
+  for (int type = 0; type <= static_cast<int>(f64); ++type) names.append(name_of(static_cast<DType>(type)));
+  module.attr("DTYPE_NAMES") = nb::tuple(names);
   module.def("gpu_count", gpu_count, unlocked, "How many NVIDIA GPUs this process sees; zero if there is no driver.");
   module.def("add_library_directory", add_library_directory);
   module.def(
@@ -36,7 +39,7 @@ void bind_system(nb::module_& module) {
   module.def(
       "take_index_error", [](std::optional<int> index) { return take_index_error(device_numbered(index)); },
       nb::arg("gpu").none(),
-      "Whether a finished operation on that GPU (None: the CPU) met a bad length or offset since the last call.\n\n"
+      "Whether a finished operation on that GPU (None: the CPU) met a bad index or length since the last call.\n\n"
       "Clears the flag. It does not wait for queued work.");
   module.def("run_command", cli::run, unlocked);
 }
@@ -48,4 +51,5 @@ NB_MODULE(_core, module) {
   nanobind::register_exception_translator(warploom::python::raise_in_python);
   warploom::python::bind_system(module);
   warploom::python::bind_attention(module);
+  warploom::python::bind_serving(module);
 }

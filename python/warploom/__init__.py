@@ -4,11 +4,26 @@ import os.path
 import sys
 
 from warploom import _core
-from warploom._attention import attention
+from warploom._attention import attention, merge_attention
 from warploom._core import gpu_count, take_index_error
 from warploom._errors import Error, InvalidArgumentError, UnavailableError
+from warploom._kv_cache import KVCache
+from warploom._paged_attention import paged_attention
+from warploom._rope import Rope, apply_rope
 
-__all__ = ["Error", "InvalidArgumentError", "UnavailableError", "attention", "gpu_count", "take_index_error"]
+__all__ = [
+    "Error",
+    "InvalidArgumentError",
+    "KVCache",
+    "Rope",
+    "UnavailableError",
+    "apply_rope",
+    "attention",
+    "gpu_count",
+    "merge_attention",
+    "paged_attention",
+    "take_index_error",
+]
 __version__: str = _core.version()
 
 

@@ -1,13 +1,19 @@
 """Attention over tensors."""
 
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from warploom import _core
-from warploom._frameworks import is_compiling
+from warploom._dispatch import Array, call
 
-Array = TypeVar("Array")
 Alignment = Literal["bottom_right", "top_left"]
 Window = tuple[int | None, int | None]
+
+
+def window_sides(operation: str, window: Window) -> Window:
+    try:
+        left, right = window
+    except (TypeError, ValueError):
+        raise TypeError(f"{operation}: window is {window!r}; expected a pair (left, right)") from None
+    return left, right
 
 
 def attention(
@@ -28,6 +34,7 @@ def attention(
     kv_lengths: Array | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     return_max_sum: bool = False,
     engine: str = "",
@@ -53,6 +60,7 @@ def attention(
         kv_lengths: int32 [batch]. Keys past a length may hold anything.
         cu_seqlens_q: int32 [batch + 1], the running total of query lengths.
         cu_seqlens_k: The same for keys.
+        batch_invariant: Give a sequence's result the same bits in any batch, at some cost in speed.
         return_lse: Also return the natural logarithm of the softmax's denominator.
         return_max_sum: Also return each row's largest score, and its sum of exp(score - largest).
         engine: Overrides the choice of kernel, as in "portable" or "hopper:block_keys=96".
@@ -65,16 +73,18 @@ def attention(
         InvalidArgumentError: An argument is wrong; the message names it.
         UnavailableError: GPU arrays were given, and the driver or NVRTC is missing.
     """
-    try:
-        left, right = window
-    except (TypeError, ValueError):
-        raise TypeError(f"attention: window is {window!r}; expected a pair (left, right)") from None
     arguments = (
-        q, k, v, bias, mask, alibi_slopes, sinks, q_lengths, kv_lengths, cu_seqlens_q, cu_seqlens_k,
-        causal, scale, left, right, alignment, softcap, engine, return_lse, return_max_sum,
+        q, k, v, causal, scale, *window_sides("attention", window), alignment, bias, mask, softcap, alibi_slopes, sinks,
+        q_lengths, kv_lengths, cu_seqlens_q, cu_seqlens_k, batch_invariant, engine, return_lse, return_max_sum,
     )  # fmt: skip
-    if is_compiling() or (results := _core.attention(*arguments)) is None:
-        from warploom import _torch_ops
+    return call("attention", arguments)
 
-        results = _torch_ops.attention(*arguments)
-    return tuple(results) if return_lse or return_max_sum else results[0]
+
+def merge_attention(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Combines attention over two disjoint sets of keys into attention over both.
+
+    Each state is a pair of output and log-sum-exp, as `return_lse` gives it. Give a sink to only one of them.
+    """
+    (out, lse), (other_out, other_lse) = first, second
+    merged: tuple[Array, Array] = call("merge_attention", (out, lse, other_out, other_lse))
+    return merged

@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 from warploom import _core
+from warploom._errors import InvalidArgumentError
 
 
 class NumPy:
@@ -69,7 +71,21 @@ def framework_of(array: object) -> NumPy | Torch | None:
     return None
 
 
-def is_compiling() -> bool:
-    """Whether torch.compile is tracing this code."""
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
+def dtype_name(dtype: Any) -> str:
+    """Such as "bfloat16", for a type of any library."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+def allocate_bytes(shape: Sequence[int], dtype: Any, device: Any) -> Any:
+    """From the library that `dtype` belongs to."""
+    if type(dtype).__module__ == "torch":
+        torch = sys.modules["torch"]
+        return torch.empty(shape, dtype=torch.uint8, device=device)
+    kind, _, index = str(device).partition(":")
+    if kind == "cpu":
+        return import_module("numpy").empty(shape, "uint8")
+    if kind != "cuda":
+        raise InvalidArgumentError(f"device is {device!r}; expected 'cpu', 'cuda' or 'cuda:N'")
+    cupy = import_module("cupy")
+    with cupy.cuda.Device(int(index) if index else None):
+        return cupy.empty(shape, "uint8")

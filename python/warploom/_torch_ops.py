@@ -1,27 +1,127 @@
-"""Warploom's operations as PyTorch operators, for torch.compile, dispatch modes and tensor subclasses."""
+"""Warploom's operations as PyTorch operators, for autograd, torch.compile, dispatch modes and tensor subclasses."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from warploom import _core
 
-
-@torch.library.custom_op(
-    "warploom::attention",
-    mutates_args=(),
-    schema="(Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? mask, Tensor? alibi_slopes, Tensor? sinks,"
-    " Tensor? q_lengths, Tensor? kv_lengths, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, bool causal, float? scale,"
-    " SymInt? window_left, SymInt? window_right, str alignment, float? softcap, str engine, bool return_lse,"
-    " bool return_max_sum) -> Tensor[]",
-)
-def attention(*arguments: Any) -> Any:
-    return _core.attention(*arguments, dispatched=True)
+_CACHE = "Tensor(a!) storage, Tensor(b!)? value_pool, int[]? layout"
+_TABLES = "Tensor page_table, Tensor? value_table"
+_ROPE = "float[]? rope, Tensor? positions, Tensor? rope_bases"
+_SCORES = "bool causal, float? scale, SymInt? window_left, SymInt? window_right, str alignment"
 
 
-@attention.register_fake
-def _attention_shapes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
-    return_lse, return_max_sum = rest[-2:]
-    out = torch.empty_like(q) if q.size(-1) == v.size(-1) else q.new_empty(*q.shape[:-1], v.size(-1))
+def _operator(name: str, schema: str, shapes: Callable[..., Any], adapt: Callable[[Any], Any] = lambda x: x) -> Any:
+    """`shapes` makes empty results from the arguments. `adapt` fits the library's results to the schema."""
+
+    def run(*arguments: Any) -> Any:
+        return adapt(getattr(_core, name)(arguments, True))
+
+    written = ("storage", "value_pool") if _CACHE in schema else ()
+    operator = torch.library.custom_op(f"warploom::{name}", run, mutates_args=written, schema=schema)
+    operator.register_fake(shapes)
+    return operator
+
+
+def _listed(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def _nothing(*_arguments: Any) -> None:
+    return None
+
+
+def _attention_results(q: Any, channels: int, statistics: int) -> list[Any]:
+    out = torch.empty_like(q) if q.size(-1) == channels else q.new_empty(*q.shape[:-1], channels)
     rows, dtype = (*q.shape[:-3], q.size(-2), q.size(-3)), torch.promote_types(q.dtype, torch.float32)
-    return [out, *(q.new_empty(rows, dtype=dtype) for _ in range(return_lse + 2 * return_max_sum))]
+    return [out, *(q.new_empty(rows, dtype=dtype) for _ in range(statistics))]
+
+
+_attention = _operator(
+    "attention",
+    f"(Tensor q, Tensor k, Tensor v, {_SCORES}, Tensor? bias, Tensor? mask, float? softcap, Tensor? alibi_slopes,"
+    " Tensor? sinks, Tensor? q_lengths, Tensor? kv_lengths, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k,"
+    " bool batch_invariant, str engine, bool return_lse, bool return_max_sum) -> Tensor[]",
+    lambda q, k, v, *rest: _attention_results(q, v.size(-1), rest[-2] + 2 * rest[-1]),
+    _listed,
+)
+
+
+def attention(*arguments: Any) -> Any:
+    results = _attention(*arguments)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _spec_of(storage: Any, value_pool: Any, layout: Any) -> tuple[int, int, int, Any, int]:
+    """Page size, heads, key channels, type and value channels."""
+    if layout is None:
+        return storage.size(1), storage.size(2), storage.size(3), storage.dtype, value_pool.size(3)
+    page_size, heads, channels, dtype, _, value_channels, _ = layout
+    return page_size, heads, channels, getattr(torch, _core.DTYPE_NAMES[dtype]), value_channels
+
+
+# An operator that writes to its arguments may not return a list, so this one always gives the log-sum-exp.
+_paged_attention = _operator(
+    "paged_attention",
+    f"(Tensor q, {_CACHE}, {_TABLES}, Tensor kv_lengths, Tensor? k, Tensor? v, Tensor? q_lengths,"
+    f" Tensor? cu_seqlens_q, Tensor? q_bias, Tensor? k_bias, Tensor? v_bias, {_ROPE}, int? logn_length,"
+    f" Tensor? read_only_lengths, {_SCORES}, float? softcap, Tensor? alibi_slopes, Tensor? sinks,"
+    " bool batch_invariant, str engine, bool return_lse) -> (Tensor, Tensor)",
+    lambda q, *rest: tuple(_attention_results(q, _spec_of(*rest[:3])[-1], 1)),
+)
+
+
+def paged_attention(*arguments: Any) -> Any:
+    results = _paged_attention(*arguments[:-1], True)
+    return results if arguments[-1] else results[0]
+
+
+merge_attention = _operator(
+    "merge_attention",
+    "(Tensor out, Tensor lse, Tensor other_out, Tensor other_lse) -> (Tensor, Tensor)",
+    lambda out, lse, *_: (torch.empty_like(out), lse.new_empty(lse.shape)),
+)
+
+cache_append = _operator(
+    "cache_append",
+    f"(Tensor k, Tensor? v, {_CACHE}, {_TABLES}, Tensor starts, Tensor? cu_seqlens) -> ()",
+    _nothing,
+    _nothing,
+)
+cache_write = _operator("cache_write", f"(Tensor k, Tensor? v, {_CACHE}, Tensor slots) -> ()", _nothing, _nothing)
+cache_copy = _operator("cache_copy", f"({_CACHE}, Tensor sources, Tensor targets) -> ()", _nothing, _nothing)
+
+
+def _gathered(storage: Any, value_pool: Any, layout: Any, table: Any, *rest: Any) -> tuple[Any, ...]:
+    page_size, heads, channels, dtype, value_channels = _spec_of(storage, value_pool, layout)
+    positions = table.size(1) * page_size if rest[-1] is None else rest[-1]
+    return tuple(
+        storage.new_empty(table.size(0), positions, heads, size, dtype=dtype) for size in (channels, value_channels)
+    )
+
+
+cache_gather = _operator(
+    "cache_gather",
+    f"(Tensor storage, Tensor? value_pool, int[]? layout, {_TABLES}, Tensor lengths, SymInt? max_length) -> (Tensor, Tensor)",
+    _gathered,
+)
+
+apply_rope = _operator(
+    "apply_rope",
+    f"(Tensor x, {_ROPE}, Tensor? starts, Tensor? cu_seqlens, bool backward) -> Tensor",
+    lambda x, *_: torch.empty_like(x),
+)
+
+
+def _keep_rope(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    _, ctx.rope, *places, ctx.was_backward = inputs
+    ctx.save_for_backward(*places)
+
+
+def _rope_gradient(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+    return apply_rope(gradient, ctx.rope, *ctx.saved_tensors, not ctx.was_backward), *[None] * 6
+
+
+apply_rope.register_autograd(_rope_gradient, setup_context=_keep_rope)

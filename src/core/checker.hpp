@@ -1,6 +1,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <string_view>
 
 #include "core/fail.hpp"
@@ -47,6 +48,9 @@ class Checker {
   Device device_;
   bool planning_;
 };
+
+/// For `Checker::Named`.
+inline const Tensor* given(const std::optional<Tensor>& tensor) { return tensor ? &*tensor : nullptr; }
 
 /// Whether the address and every stride but the last are multiples of `bytes`, and the last axis is contiguous.
 bool has_aligned_rows(const Tensor& tensor, int bytes);

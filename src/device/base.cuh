@@ -15,6 +15,17 @@ inline constexpr bool kSame = false;
 template <class A>
 inline constexpr bool kSame<A, A> = true;
 
+template <bool kFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Choose = typename Choice<kFirst, First, Second>::Type;
+
 inline constexpr int kWarpSize = 32, kWarpgroupSize = 128;
 
 WL_DEVICE constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }

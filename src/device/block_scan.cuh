@@ -5,26 +5,26 @@
 namespace warploom::device {
 
 /// A running total over a block's threads, continued from call to call. Every thread makes every call.
-template <int kThreads>
+template <class T, int kThreads>
 class BlockScan {
  public:
   struct Shared {
-    int warp_totals[kThreads / kWarpSize];
+    T warp_totals[kThreads / kWarpSize];
   };
 
   explicit WL_DEVICE BlockScan(Shared& shared) : shared_(shared) {}
 
   /// The total of the earlier threads' values and of all earlier calls.
-  WL_DEVICE int add(int value) {
-    int inclusive = value;
+  WL_DEVICE T add(T value) {
+    T inclusive = value;
     WL_UNROLL for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int below = __shfl_up_sync(~0U, inclusive, distance);
+      const T below = __shfl_up_sync(~0U, inclusive, distance);
       if (lane_index() >= distance) inclusive += below;
     }
     const int warp = warp_index();
     if (lane_index() == kWarpSize - 1) shared_.warp_totals[warp] = inclusive;
     __syncthreads();
-    int before = total_ + inclusive - value;
+    T before = total_ + inclusive - value;
     WL_UNROLL for (int other = 0; other < kThreads / kWarpSize; ++other) {
       if (other < warp) before += shared_.warp_totals[other];
       total_ += shared_.warp_totals[other];
@@ -33,11 +33,11 @@ class BlockScan {
     return before;
   }
 
-  WL_DEVICE int total() const { return total_; }
+  WL_DEVICE T total() const { return total_; }
 
  private:
   Shared& shared_;
-  int total_ = 0;
+  T total_ = 0;
 };
 
 }  // namespace warploom::device

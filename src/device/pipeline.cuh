@@ -12,9 +12,9 @@ struct Pipeline {
   ptx::Barrier full[kStages], empty[kStages];
 
   /// `reader_warps` counts every warp that releases a stage here, those of other blocks in the cluster too.
-  WL_DEVICE void init(int reader_warps) {
+  WL_DEVICE void init(int reader_warps, int writer_warps = 1) {
     WL_UNROLL for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(1);
+      full[stage].init(writer_warps);
       empty[stage].init(reader_warps);
     }
   }

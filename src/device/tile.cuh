@@ -23,10 +23,10 @@ struct alignas(1024) SwizzledTile {
     return &chunks[column / kPanelColumns][row][(column % kPanelColumns / kChunkColumns) ^ (row % 8)];
   }
 
-  /// A warp zeroes every row from `first_row` on.
-  WL_DEVICE void clear_rows_from(int first_row) {
+  /// A warp sets every word of every row from `first_row` on.
+  WL_DEVICE void fill_rows_from(int first_row, u32 word) {
     for (int i = first_row * 8 + lane_index(); i < kRows * 8; i += kWarpSize) {
-      WL_UNROLL for (int panel = 0; panel < kPanels; ++panel) chunks[panel][i / 8][i % 8] = uint4{};
+      WL_UNROLL for (int panel = 0; panel < kPanels; ++panel) chunks[panel][i / 8][i % 8] = {word, word, word, word};
     }
   }
 };

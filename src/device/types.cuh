@@ -1,5 +1,13 @@
 #pragma once
 
+// Marks scalar logic that kernels and the CPU references share.
+#ifdef __CUDA_ARCH__
+#define WL_SHARED __device__ __forceinline__
+#else
+#include <cmath>
+#define WL_SHARED inline
+#endif
+
 // Types that host code and kernels share. Kernels include no system header.
 namespace warploom::device {
 
@@ -15,6 +23,37 @@ struct f16 {
 
 struct bf16 {
   u16 bits;
+};
+
+/// A tensor's address, and its strides in elements. Packed tensors have a batch stride of zero.
+struct Strided {
+  void* data;
+  i64 batch, head, row, column;
+};
+
+template <class T>
+WL_SHARED T* address_of(const Strided& view, int batch, int head, int row) {
+  return static_cast<T*>(view.data) + batch * view.batch + head * view.head + row * view.row;
+}
+
+/// A vector of int32. Null if it was not given.
+struct IntVector {
+  const int* data;
+  i64 stride;
+
+  WL_SHARED explicit operator bool() const { return data != nullptr; }
+  WL_SHARED int operator[](int index) const { return data[index * stride]; }
+};
+
+/// A tensor of int32 or int64, with up to three axes.
+struct Indices {
+  Strided view;
+  int wide;
+
+  WL_SHARED explicit operator bool() const { return view.data != nullptr; }
+  WL_SHARED i64 at(int batch, int axis, int row) const {
+    return wide != 0 ? *address_of<i64>(view, batch, axis, row) : *address_of<int>(view, batch, axis, row);
+  }
 };
 
 /// The copy engine's description of a tensor; see runtime/tensor_map.hpp.

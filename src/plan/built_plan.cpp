@@ -57,8 +57,11 @@ void BuiltPlan::configure(const Operation& operation, const GpuInfo& gpu, const 
   const Family& family = operation.family();
   std::vector<std::string> objections;
   for (const Engine* engine : family.engines) {
-    const bool wanted = options.engine.empty() || options.engine == engine->name();
-    if (const auto objection = wanted ? engine->objection(operation, gpu) : "not asked for") {
+    const bool wanted =
+        options.engine.empty() ? engine->suits(operation.size_class()) : options.engine == engine->name();
+    if (const auto objection = wanted                   ? engine->objection(operation, gpu)
+                               : options.engine.empty() ? "slower at these sizes"
+                                                        : "not asked for") {
       objections.push_back(fmt::format("{}: {}", engine->name(), *objection));
       log_line("{} ({}): passing over {}", family.name, description_, objections.back());
       continue;

@@ -9,13 +9,13 @@ namespace {
 
 struct PlanKey {
   const Family* family;
-  int gpu_index;
+  int gpu_index, size_class;
   Signature signature;
 
   friend bool operator==(const PlanKey&, const PlanKey&) = default;
   friend bool operator<(const PlanKey& a, const PlanKey& b) {
-    return std::tuple(a.family, a.gpu_index, a.signature.bytes()) <
-           std::tuple(b.family, b.gpu_index, b.signature.bytes());
+    return std::tuple(a.family, a.gpu_index, a.size_class, a.signature.bytes()) <
+           std::tuple(b.family, b.gpu_index, b.size_class, b.signature.bytes());
   }
 };
 
@@ -32,7 +32,7 @@ void run_eagerly(const Operation& operation, Stream stream) {
 
   static auto& shared_plans = *new OnceMap<PlanKey, BuiltPlan>;
   thread_local std::unordered_map<PlanKey, const BuiltPlan*, HashSignature> plans;
-  const PlanKey key{&operation.family(), operation.device().gpu_index, operation.signature()};
+  const PlanKey key{&operation.family(), operation.device().gpu_index, operation.size_class(), operation.signature()};
   const BuiltPlan*& plan = plans[key];
   if (plan == nullptr) plan = &shared_plans.get(key, [&] { return BuiltPlan(operation, {}); });
   plan->run_eagerly(operation, stream);

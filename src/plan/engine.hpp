@@ -51,6 +51,8 @@ class Engine {
   virtual ~Engine() = default;
 
   virtual std::string_view name() const = 0;
+  /// Whether to pick it unasked; see `Operation::size_class`.
+  virtual bool suits(int /*size_class*/) const { return true; }
   /// Why this engine cannot run the call, if it cannot.
   virtual std::optional<std::string> objection(const Operation& operation, const GpuInfo& gpu) const = 0;
   virtual std::unique_ptr<Launcher> configure(const Operation& operation, const GpuInfo& gpu, Knobs& knobs) const = 0;

@@ -43,6 +43,8 @@ class Operation {
   virtual const Family& family() const = 0;
   virtual Device device() const = 0;
   virtual Signature signature() const = 0;
+  /// Calls of different size classes favour different engines, though a plan made for one runs them all.
+  virtual int size_class() const { return 0; }
   /// The signature in words, for logs and errors.
   virtual std::string describe() const = 0;
   /// Whether there is nothing to write.

@@ -48,7 +48,7 @@ void dump(const std::string& name, const std::string& source, const CompiledKern
 KernelBinary obtain_kernel(const std::string& stem, const std::string& text, int architecture) {
   // wgmma and setmaxnreg exist only on the "a" target.
   std::vector<std::string> flags{fmt::format("-arch=sm_{}{}", architecture, architecture == 90 ? "a" : ""),
-                                 "-std=c++20", "--ptxas-options=-v"};
+                                 "-std=c++20", "-default-device", "--ptxas-options=-v"};
   const std::string hash = hash_hex(
       fmt::format("{} {} {} {}", compiler_identity().fingerprint, templates_hash(), fmt::join(flags, " "), text));
   const std::string name = fmt::format("{}_{}", stem, hash);

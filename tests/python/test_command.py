@@ -68,7 +68,7 @@ def test_without_nvrtc_a_gpu_call_explains(gpu):
     ("argument", "message"),
     [
         ("--kv-heads=3", "divides q's 8"),
-        ("-d600", "1 to 512 channels"),
+        ("-d600", "1 to 576 channels"),
         ("-b0", "--batch"),
         ("--dtype=int8", "--dtype"),
         ("--softcap=-1", "softcap is -1"),

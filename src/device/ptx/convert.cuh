@@ -31,6 +31,28 @@ WL_DEVICE float unpack(u32 pair, int half) {
   return to_float(f16{static_cast<u16>(pair >> 16 * half)});
 }
 
+/// a * b + c on pairs of a 16-bit type, rounded once. Subnormals take part in full.
+template <class T>
+WL_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  if constexpr (kSame<T, bf16>) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
+template <class T>
+WL_DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  return fma_pairs<T>(a, b, 0x80008000U);  // Adding -0 changes nothing.
+}
+
+/// (word & mask) | bits. Left to itself, the compiler spends an instruction on each constant.
+WL_DEVICE u32 mask_and_set(u32 word, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
 template <class T>
 WL_DEVICE T from_float(float x) {
   if constexpr (kSame<T, float>) {

@@ -6,8 +6,17 @@ namespace warploom::device::ptx {
 
 /// Starts a copy of 16 aligned bytes. Only the first `bytes` are read; the rest become zero.
 WL_DEVICE void copy_chunk(u32 destination, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
+               : "memory");
 }
+
+/// The same for 4 bytes.
+WL_DEVICE void copy_word(u32 destination, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(destination), "l"(source), "r"(bytes) : "memory");
+}
+
+/// Brings a line into L2.
+WL_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 WL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -20,6 +20,12 @@ WL_DEVICE void load_matrices_transposed(u32 (&out)[4], u32 address) {
                : "memory");
 }
 
+/// Transposes an 8 x 8 matrix of 16-bit values that is held a pair to a lane.
+WL_DEVICE u32 transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 #define WL_MMA(shape_and_types)                                                                                  \
   asm("mma.sync.aligned." shape_and_types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                           \

@@ -33,6 +33,17 @@ WL_DEVICE float tanh(float x) {
   return x;
 }
 
+/// For angles from -pi to pi, within 2^-20.
+WL_DEVICE float sin(float x) {
+  asm("sin.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+WL_DEVICE float cos(float x) {
+  asm("cos.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 WL_DEVICE float min_keeping_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

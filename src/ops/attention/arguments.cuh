@@ -1,18 +1,12 @@
 #pragma once
 
-#include "device/types.cuh"
+#include "ops/kv_cache/arguments.cuh"
 
 // What the host passes to the attention kernels.
 namespace warploom::device {
 
 /// A window side that cuts nothing. Lengths stay under half of it, so sums of the two fit an int.
 inline constexpr int kNoLimit = 1 << 30;
-
-/// A tensor's address, and its strides in elements. Packed tensors have a batch stride of zero.
-struct Strided {
-  void* data;
-  i64 batch, head, row, column;
-};
 
 /// One batch entry, with its lengths resolved and made safe.
 struct alignas(16) Sequence {
@@ -32,21 +26,25 @@ struct alignas(16) WorkQueue {
   int blocks;
 };
 
-/// Where one side's lengths come from. Either pointer may be null.
+/// Where one side's lengths come from. Either vector may be absent.
 struct LengthSource {
-  const int* lengths;
-  const int* offsets;
-  i64 lengths_stride, offsets_stride;
+  IntVector lengths, offsets;
   int capacity;  ///< Positions in the tensor: per sequence, or in all if it is packed.
   int longest;   ///< What bias and mask cover.
   int packed;
 };
 
+struct BatchLengths {
+  LengthSource queries, keys;
+  int batch;
+  int paged, appends;
+  int decode_up_to;  ///< If not zero, decode takes the sequences with up to this many queries, and forward the rest.
+};
+
 struct QueueArguments {
   WorkQueue* queue;
   int* error_flag;
-  LengthSource queries, keys;
-  int batch;  ///< Zero if the host knows the lengths.
+  BatchLengths lengths;  ///< Empty if the host knows them.
   int block_rows;
 };
 
@@ -63,7 +61,8 @@ struct ScoreScalars {
 };
 
 struct ForwardArguments {
-  Strided q, k, v, out, lse, row_max, row_sum, alibi_slopes, sinks;
+  CacheArguments cache;  ///< Plain tensors are pools with a page for each batch entry.
+  Strided q, out, lse, row_max, row_sum, alibi_slopes, sinks;
   ScoreTensor bias, mask;
   ScoreScalars scalars;
   WorkQueue* queue;  ///< Null if tiles are dealt out in a fixed order.
@@ -71,6 +70,24 @@ struct ForwardArguments {
   int key_group, value_group;  ///< Query heads for each head of K, and of V.
   int window_left, window_right, top_left;
   int section_keys;  ///< How many keys, with their values, are worth keeping in L2 at once.
+};
+
+/// Row i's diagonal is key i plus this.
+WL_SHARED int diagonal_of(const ForwardArguments& args, const Sequence& sequence) {
+  return args.top_left != 0 ? 0 : sequence.keys - sequence.queries;
+}
+
+WL_SHARED KeyRange visible_keys(const ForwardArguments& args, const Sequence& sequence, int row) {
+  const int diagonal = row + diagonal_of(args, sequence), begin = diagonal - args.window_left,
+            end = diagonal + args.window_right + 1;
+  return {begin > 0 ? begin : 0, end < sequence.keys ? end : sequence.keys};
+}
+
+/// How the Hopper kernel loads keys and values.
+enum KeyLoad {
+  kLoadTensor,     ///< One box of the copy engine.
+  kLoadPages,      ///< A box for each page.
+  kLoadByThreads,  ///< A warpgroup gathers the rows, and turns codes into values.
 };
 
 struct HopperArguments {

@@ -6,34 +6,19 @@
 #include "core/checker.hpp"
 #include "expr/program.hpp"
 #include "ops/attention/score_rule.hpp"
+#include "runtime/kernel_views.hpp"
 
 namespace warploom::attention_ops {
 namespace {
 
 constexpr int kQueueThreads = 256;
 
-device::Strided by_position(const Tensor& tensor) {
-  return {tensor.data(), tensor.stride(0), tensor.stride(2), tensor.stride(1), tensor.stride(3)};
-}
-
-/// For tensors whose axes are batch, head, and then perhaps row and column.
-device::Strided by_head(const std::optional<Tensor>& tensor) {
-  if (!tensor) return {};
-  const auto stride = [&](int axis) { return axis < tensor->rank() ? tensor->stride(axis) : 0; };
-  return {tensor->data(), stride(0), stride(1), stride(2), stride(3)};
-}
-
 device::ScoreTensor score_tensor(const std::optional<Tensor>& tensor) {
   return {by_head(tensor), tensor && has_aligned_rows(*tensor, 2 * size_of(tensor->dtype())) ? 1 : 0};
 }
 
 device::LengthSource length_source(const Lengths& side) {
-  const auto data = [](const std::optional<Tensor>& tensor) {
-    return tensor ? static_cast<const int*>(tensor->data()) : nullptr;
-  };
-  const auto stride = [](const std::optional<Tensor>& tensor) { return tensor ? tensor->stride(0) : 0; };
-  return {data(side.lengths), data(side.offsets), stride(side.lengths), stride(side.offsets),
-          side.capacity,      side.longest,       side.packed ? 1 : 0};
+  return {int_vector(side.lengths), int_vector(side.offsets), side.capacity, side.longest, side.packed ? 1 : 0};
 }
 
 std::int64_t block_count(const Problem& problem, int rows) {
@@ -47,30 +32,36 @@ std::int64_t block_count(const Problem& problem, int rows) {
 
 int slice_channels(const Traits& traits, int limit) {
   const int channels = traits.value_channels;
-  return round_up(divide_up(channels, divide_up(channels, limit)), 16);
+  return round_up(divide_up(channels, divide_up(channels, limit)), traits.format == CacheFormat::plain ? 16 : 64);
+}
+
+KernelSource row_source(std::string_view name, std::string_view file, const Traits& traits) {
+  KernelSource source(name, file);
+  return cache_ops::add_cache_config(source, traits)
+      .type("Sink", traits.sink_type)
+      .constant("kRagged", traits.ragged)
+      .constant("kHasSinks", traits.has_sinks)
+      .constant("kHasStatistics", traits.has_statistics);
 }
 
 KernelSource forward_source(std::string_view name, std::string_view file, const Traits& traits, const TileShape& tile) {
-  KernelSource source(name, file);
-  source.type("Element", traits.element)
+  return row_source(name, file, traits)
       .type("Bias", traits.bias_type)
       .type("Slope", traits.slope_type)
-      .type("Sink", traits.sink_type)
       .type("Math", traits.element == f32 ? "PreciseMath" : "FastMath")
-      .constant("kKeyChannels", traits.key_channels)
-      .constant("kValueChannels", traits.value_channels)
       .constant("kSliceChannels", tile.slice_channels)
       .constant("kBlockKeys", tile.keys)
-      .constant("kRagged", traits.ragged)
       .constant("kHasLeftWindow", traits.has_left_window)
       .constant("kHasBias", traits.has_bias)
       .constant("kHasMask", traits.has_mask)
       .constant("kHasAlibi", traits.has_alibi)
-      .constant("kHasSinks", traits.has_sinks)
-      .constant("kHasStatistics", traits.has_statistics)
       .constant("kChunkedOutput", traits.chunked_output)
       .function(ExprProgram(score_body(traits)).device_function("score_rule"));
-  return source;
+}
+
+device::BatchLengths batch_lengths(const Problem& p) {
+  return {length_source(p.queries), length_source(p.keys),    p.batch,
+          p.traits.paged() ? 1 : 0, p.traits.appends ? 1 : 0, p.decode_up_to};
 }
 
 device::ForwardArguments forward_arguments(const Problem& p, const GpuInfo& gpu, void* queue) {
@@ -78,9 +69,8 @@ device::ForwardArguments forward_arguments(const Problem& p, const GpuInfo& gpu,
   const int key_bytes = (p.traits.key_channels + p.traits.value_channels) * size_of(p.traits.element);
   const bool equal_tiles = p.traits.has_left_window == p.traits.has_right_window;
   return {
+      .cache = {p.pools.keys, p.pools.values, p.traits.ragged ? index_error_flag(p.device()) : nullptr},
       .q = by_position(p.q),
-      .k = by_position(p.k),
-      .v = by_position(p.v),
       .out = by_position(p.out),
       .lse = by_head(p.lse),
       .row_max = by_head(p.row_max),
@@ -125,12 +115,11 @@ std::size_t queue_bytes(const Problem& problem, const TileShape& tile) {
 
 void prepare_queue(const Kernel& kernel, const Problem& problem, const TileShape& tile, void* queue,
                    cuda::Stream stream) {
-  const device::QueueArguments arguments{.queue = static_cast<device::WorkQueue*>(queue),
-                                         .error_flag = index_error_flag(problem.device()),
-                                         .queries = length_source(problem.queries),
-                                         .keys = length_source(problem.keys),
-                                         .batch = problem.traits.ragged ? problem.batch : 0,
-                                         .block_rows = tile.rows};
+  const device::QueueArguments arguments{
+      .queue = static_cast<device::WorkQueue*>(queue),
+      .error_flag = index_error_flag(problem.device()),
+      .lengths = problem.traits.ragged ? batch_lengths(problem) : device::BatchLengths{},
+      .block_rows = tile.rows};
   kernel.launch({.threads = kQueueThreads, .shared_bytes = kQueueThreads / 32 * sizeof(int)}, arguments, stream);
 }
 

@@ -1,16 +1,10 @@
-// What the two forward engines share on the host.
+// What the engines share on the host.
 #pragma once
 
 #include "ops/attention/arguments.cuh"
-#include "ops/attention/problem.hpp"
-#include "plan/engine.hpp"
+#include "ops/attention/engines.hpp"
 
 namespace warploom::attention_ops {
-
-const Engine& hopper_engine();
-const Engine& portable_engine();
-
-inline const Problem& as_problem(const Operation& operation) { return static_cast<const Problem&>(operation); }
 
 /// The size of a tile.
 struct TileShape {
@@ -21,10 +15,14 @@ struct TileShape {
 /// The widest equal slices of at most `limit` channels.
 int slice_channels(const Traits& traits, int limit);
 
-/// The config fields that work.cuh, scores.cuh and epilogue.cuh read.
+/// The config fields that row_end.cuh reads.
+KernelSource row_source(std::string_view name, std::string_view file, const Traits& traits);
+/// With those that the loads, the scores and the epilogue read.
 KernelSource forward_source(std::string_view name, std::string_view file, const Traits& traits, const TileShape& tile);
 
 device::ForwardArguments forward_arguments(const Problem& problem, const GpuInfo& gpu, void* queue);
+
+device::BatchLengths batch_lengths(const Problem& problem);
 
 /// Exact, or an upper bound if lengths live on the device.
 std::int64_t tile_count(const Problem& problem, const TileShape& tile);

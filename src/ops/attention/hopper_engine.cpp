@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "core/arithmetic.hpp"
 #include "ops/attention/forward_launch.hpp"
@@ -20,15 +21,25 @@ struct RegisterSplit {
   int producer, consumer;
 };
 
-/// By number of computing warpgroups. Each split adds up to what the block was launched with.
-constexpr std::array<RegisterSplit, 5> kRegisters{{{}, {255, 255}, {24, 240}, {32, 160}, {32, 112}}};
+/// By the way of loading keys, and the number of computing warpgroups. Each split adds up to what the block was
+/// launched with.
+constexpr std::array<std::array<RegisterSplit, 5>, 3> kRegisters{{{{{}, {255, 255}, {24, 240}, {32, 160}, {32, 112}}},
+                                                                  {{{}, {255, 255}, {40, 232}, {32, 160}, {32, 112}}},
+                                                                  {{{}, {255, 255}, {72, 216}, {56, 152}, {64, 104}}}}};
+
+device::KeyLoad key_load_for(const Traits& traits) {
+  if (!traits.paged()) return device::kLoadTensor;
+  // A box has to cover the eight rows over which the swizzle repeats.
+  return traits.format == CacheFormat::plain && traits.page_size % 8 == 0 ? device::kLoadPages : device::kLoadByThreads;
+}
 
 class HopperLauncher final : public Launcher {
  public:
-  HopperLauncher(const Traits& traits, GpuInfo gpu, Knobs& knobs) : traits_(traits), gpu_(std::move(gpu)) {
+  HopperLauncher(const Traits& traits, GpuInfo gpu, Knobs& knobs)
+      : traits_(traits), gpu_(std::move(gpu)), key_load_(key_load_for(traits)) {
     tile_.slice_channels = slice_channels(traits, 256);
-    const bool narrow =
-        traits.key_channels <= 64 && traits.value_channels <= 64 && !traits.has_bias && !traits.has_mask;
+    const bool narrow = traits.key_channels <= 64 && traits.value_channels <= 64 && !traits.has_bias &&
+                        !traits.has_mask && key_load_ != device::kLoadByThreads;
     warpgroups_ = knobs.choose("warpgroups", narrow ? 3 : 2, 1, 4);
     tile_.rows = 64 * warpgroups_;
     stages_ = 2;
@@ -52,9 +63,10 @@ class HopperLauncher final : public Launcher {
     return {forward_source("attention_hopper", "ops/attention/hopper_kernel.cuh", traits_, tile_)
                 .constant("kWarpgroups", warpgroups_)
                 .constant("kStages", stages_)
+                .constant("kKeyLoad", key_load_)
                 .constant("kQueryInRegisters", query_in_registers_)
-                .constant("kProducerRegisters", kRegisters[warpgroups_].producer)
-                .constant("kConsumerRegisters", kRegisters[warpgroups_].consumer)
+                .constant("kProducerRegisters", kRegisters[key_load_][warpgroups_].producer)
+                .constant("kConsumerRegisters", kRegisters[key_load_][warpgroups_].consumer)
                 .constant("kSharedBytes", shared_bytes()),
             queue_source()};
   }
@@ -72,10 +84,14 @@ class HopperLauncher final : public Launcher {
     const auto map = [](const Tensor& tensor, int rows) {
       return make_tensor_map(tensor.transpose(1, 2), {1, 1, rows, 64});
     };
+    const auto key_map = [&](const Tensor& tensor) {
+      return key_load_ == device::kLoadByThreads ? device::TensorMap{}
+                                                 : map(tensor, std::gcd(traits_.page_size, tile_.keys) / sharers);
+    };
     const device::HopperArguments arguments{
         .q_map = map(problem.q, 64),
-        .k_map = map(problem.k, tile_.keys / sharers),
-        .v_map = map(problem.v, tile_.keys / sharers),
+        .k_map = key_map(problem.k),
+        .v_map = key_map(problem.v),
         .forward = forward_arguments(problem, gpu_, schedule == kQueued ? workspace : nullptr),
         .q_batched = problem.queries.packed ? 0 : 1,
         .kv_batched = problem.keys.packed ? 0 : 1};
@@ -107,11 +123,13 @@ class HopperLauncher final : public Launcher {
   int spare_registers() const {
     const int bias = traits_.has_bias ? tile_.keys * size_of(traits_.bias_type) / 8 + 8 : 0;
     const int mask = traits_.has_mask ? tile_.keys / 4 + 8 : 0;
-    return kRegisters[warpgroups_].consumer - tile_.keys * 3 / 4 - tile_.slice_channels / 2 - bias - mask - 32;
+    return kRegisters[key_load_][warpgroups_].consumer - tile_.keys * 3 / 4 - tile_.slice_channels / 2 - bias - mask -
+           32;
   }
 
   Traits traits_;
   GpuInfo gpu_;
+  device::KeyLoad key_load_;
   TileShape tile_;
   int warpgroups_ = 0, stages_ = 0;
   bool query_in_registers_ = false;
@@ -126,12 +144,14 @@ class HopperEngine final : public Engine {
     const Traits& traits = as_problem(operation).traits;
     if (gpu.architecture != 90) return "needs a Hopper GPU";
     if (size_of(traits.element) != 2) return "needs float16 or bfloat16";
-    if (!traits.mappable_inputs) return "needs keys, contiguous channels, and addresses and strides in whole 16 bytes";
+    if (!traits.mappable_queries || !traits.mappable_keys)
+      return "needs keys, contiguous channels, and addresses and strides in whole 16 bytes";
     return std::nullopt;
   }
 
   std::unique_ptr<Launcher> configure(const Operation& operation, const GpuInfo& gpu, Knobs& knobs) const override {
-    return std::make_unique<HopperLauncher>(as_problem(operation).traits, gpu, knobs);
+    const Traits& traits = as_problem(operation).traits;
+    return with_token_steps(std::make_unique<HopperLauncher>(traits, gpu, knobs), traits);
   }
 };
 

@@ -5,134 +5,12 @@
 // another warpgroup has the tensor cores. The steps run on from tile to tile, so the pipeline never drains.
 #pragma once
 
-#include "device/pipeline.cuh"
 #include "device/warpgroup_product.cuh"
 #include "ops/attention/epilogue.cuh"
+#include "ops/attention/hopper_producer.cuh"
 #include "ops/attention/scores.cuh"
 
 namespace warploom::device {
-
-template <class Config>
-struct HopperLayout {
-  using T = typename Config::Element;
-  static constexpr int kWarpgroups = Config::kWarpgroups, kStages = Config::kStages, kKeys = Config::kBlockKeys;
-  static constexpr int kRows = 64 * kWarpgroups, kDepth = round_up(Config::kKeyChannels, 16);
-  static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupSize;
-  /// The producer describes tile n once every warpgroup has begun tile n - 2, and so may be writing out tile n - 3.
-  static constexpr u32 kWorkSlots = 4;
-
-  struct Shared {
-    SwizzledTile<T, 64, kDepth> q[kWarpgroups];
-    SwizzledTile<T, kKeys, kDepth> k[kStages];
-    SwizzledTile<T, kKeys, Config::kSliceChannels> v[kStages];
-    Work work[kWorkSlots];  ///< Announced together with Q. One with no key blocks ends the kernel.
-    Pipeline<1> q_pipelines[kWarpgroups];
-    Pipeline<kStages> k_pipeline, v_pipeline;
-    ptx::Barrier ragged_values;
-  };
-  static_assert(sizeof(Shared) == Config::kSharedBytes);
-};
-
-template <class Config>
-class HopperProducer : HopperLayout<Config> {
-  using Layout = HopperLayout<Config>;
-  using Layout::kKeys, Layout::kRows, Layout::kStages, Layout::kWarpgroups;
-
- public:
-  WL_DEVICE HopperProducer(const HopperArguments& args, typename Layout::Shared& shared)
-      : args_(args), shared_(shared) {}
-
-  /// Loads go out in the order in which their buffers come free: K one step ahead of V, and Q after the first K.
-  WL_DEVICE void run() {
-    const int sharers = ptx::cluster_size();
-    const TileOrder<Config> order(args_.forward, kRows * sharers);
-    const u32 tiles = order.count();
-    u32 round = 0;
-    for (u32 tile = blockIdx.x / sharers; tile < tiles; tile = next_tile(++round)) {
-      Work work = order[tile];
-      work.first_row += ptx::cluster_rank() * kRows;
-      if (ptx::elect_one()) shared_.work[round % Layout::kWorkSlots] = work;
-      const Sequence& sequence = work.sequence;
-      const ptx::BoxOrigin queries{0, sequence.query_start + work.first_row, work.head,
-                                   sequence.batch * args_.q_batched};
-      if constexpr (!Config::kQueryInRegisters) prefetch_queries(queries);
-
-      const int volume = sequence.batch * args_.kv_batched;
-      const int key_head = work.head / args_.forward.key_group, value_head = work.head / args_.forward.value_group;
-      WL_NO_UNROLL for (int done = 0; done < work.key_blocks; ++done) {
-        const int first_key = (work.last_key_block - done) * kKeys, row = sequence.key_start + first_key;
-        load_keys({0, row, key_head, volume});
-        if (round > 0 || done > 0) load_due_values();
-        if (done == 0) load_queries(queries);
-        due_values_ = {work.first_channel, row, value_head, volume};
-        due_rows_ = sequence.keys - first_key;
-      }
-    }
-    if (round > 0) load_due_values();
-
-    if (ptx::elect_one()) shared_.work[round % Layout::kWorkSlots].key_blocks = 0;
-    WL_UNROLL for (auto& pipeline : shared_.q_pipelines) {
-      ptx::Barrier& full = q_cursor_.wait_until_empty(pipeline);
-      if (ptx::elect_one()) full.arrive();
-    }
-  }
-
- private:
-  WL_DEVICE u32 next_tile(u32 round) const {
-    const u32 workers = gridDim.x / ptx::cluster_size(), worker = blockIdx.x / ptx::cluster_size();
-    // Going back and forth evens out tiles whose cost falls steadily.
-    if (args_.forward.queue == nullptr) return round * workers + (round % 2 == 0 ? worker : workers - 1 - worker);
-    const u32 taken = lane_index() == 0 ? atomicAdd(&args_.forward.queue->tiles_taken, 1) : 0;
-    return workers + warp_uniform(static_cast<int>(taken));
-  }
-
-  /// Q's buffers come free only just before they are needed again; there is no time then to go to memory.
-  WL_DEVICE void prefetch_queries(ptx::BoxOrigin at) const {
-    if (!ptx::elect_one()) return;
-    WL_NO_UNROLL for (int i = 0; i < kWarpgroups * divide_up(Layout::kDepth, 64); ++i) {
-      ptx::prefetch_box(args_.q_map, {i / kWarpgroups * 64, at.row + i % kWarpgroups * 64, at.plane, at.volume});
-    }
-  }
-
-  WL_DEVICE void load_queries(ptx::BoxOrigin at) {
-    WL_NO_UNROLL for (int warpgroup = 0; warpgroup < kWarpgroups; ++warpgroup, at.row += 64) {
-      ptx::Barrier& full = q_cursor_.wait_until_empty(shared_.q_pipelines[warpgroup]);
-      if (ptx::elect_one()) start_tile_load(shared_.q[warpgroup], args_.q_map, at, full);
-    }
-    q_cursor_.advance();
-  }
-
-  WL_DEVICE void load_keys(ptx::BoxOrigin at) {
-    ptx::Barrier& full = k_cursor_.wait_until_empty(shared_.k_pipeline);
-    if (ptx::elect_one()) start_tile_load(shared_.k[k_cursor_.stage()], args_.k_map, at, full, ptx::cluster_size());
-    k_cursor_.advance();
-  }
-
-  WL_DEVICE void load_due_values() {
-    ptx::Barrier& full = v_cursor_.wait_until_empty(shared_.v_pipeline);
-    auto& tile = shared_.v[v_cursor_.stage()];
-    v_cursor_.advance();
-    if (!Config::kRagged || due_rows_ >= kKeys) {
-      if (ptx::elect_one()) start_tile_load(tile, args_.v_map, due_values_, full, ptx::cluster_size());
-      return;
-    }
-    // What lies past a sequence's end may be NaN, which a weight of zero would not remove.
-    if (ptx::elect_one()) start_tile_load(tile, args_.v_map, due_values_, shared_.ragged_values);
-    shared_.ragged_values.wait(ragged_cursor_.lap_parity());
-    ragged_cursor_.advance();
-    tile.clear_rows_from(due_rows_);
-    ptx::fence_for_async_readers();
-    __syncwarp();
-    if (ptx::elect_one()) full.arrive();
-  }
-
-  const HopperArguments& args_;
-  typename Layout::Shared& shared_;
-  Cursor<1> q_cursor_, ragged_cursor_;
-  Cursor<kStages> k_cursor_, v_cursor_;
-  ptx::BoxOrigin due_values_{};
-  int due_rows_ = 0;
-};
 
 template <class Config>
 class HopperConsumer : HopperLayout<Config> {
@@ -263,12 +141,14 @@ extern "C" __global__ void __launch_bounds__(HopperLayout<Config>::kThreads, 1)
   auto& shared = shared_memory<Layout::Shared>();
   const int warp = warp_index(), blocks = ptx::cluster_size();
   if (threadIdx.x == 0) {
-    ptx::prefetch_map(args.k_map);
+    if constexpr (Config::kKeyLoad != kLoadByThreads) {
+      ptx::prefetch_map(args.k_map);
+      ptx::prefetch_map(args.v_map);
+    }
     ptx::prefetch_map(args.q_map);
-    ptx::prefetch_map(args.v_map);
     for (auto& pipeline : shared.q_pipelines) pipeline.init(4);
-    shared.k_pipeline.init(4 * Layout::kWarpgroups * blocks);
-    shared.v_pipeline.init(4 * Layout::kWarpgroups * blocks);
+    shared.k_pipeline.init(4 * Layout::kWarpgroups * blocks, Layout::kLoadingWarps);
+    shared.v_pipeline.init(4 * Layout::kWarpgroups * blocks, Layout::kLoadingWarps);
     shared.ragged_values.init(1);
     ptx::Barrier::fence_init();
   }
@@ -278,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(HopperLayout<Config>::kThreads, 1)
 
   if (warp < 4) {
     if constexpr (Layout::kWarpgroups > 1) ptx::shrink_registers<Config::kProducerRegisters>();
-    if (warp == 0) HopperProducer<Config>(args, shared).run();
+    if (warp < Layout::kLoadingWarps) HopperProducer<Config>(args, shared, warp).run();
   } else {
     if constexpr (Layout::kWarpgroups > 1) ptx::grow_registers<Config::kConsumerRegisters>();
     HopperConsumer<Config>(args.forward, shared, warp - 4).run();

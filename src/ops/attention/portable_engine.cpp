@@ -28,7 +28,7 @@ class PortableLauncher final : public Launcher {
     std::vector sources{forward_source("attention_portable", "ops/attention/portable_kernel.cuh", traits_, tile_)
                             .constant("kWarps", warps_)
                             .constant("kStrips", strips_)
-                            .constant("kAlignedInputs", traits_.aligned_inputs)
+                            .constant("kAlignedQueries", traits_.aligned_queries)
                             .constant("kSharedBytes", shared_bytes())};
     if (traits_.ragged) sources.push_back(queue_source());
     return sources;
@@ -70,7 +70,8 @@ class PortableEngine final : public Engine {
   }
 
   std::unique_ptr<Launcher> configure(const Operation& operation, const GpuInfo& gpu, Knobs& knobs) const override {
-    return std::make_unique<PortableLauncher>(as_problem(operation).traits, gpu, knobs);
+    const Traits& traits = as_problem(operation).traits;
+    return with_token_steps(std::make_unique<PortableLauncher>(traits, gpu, knobs), traits);
   }
 };
 

@@ -5,6 +5,7 @@
 #include "device/warp_product.cuh"
 #include "ops/attention/epilogue.cuh"
 #include "ops/attention/scores.cuh"
+#include "ops/kv_cache/reader.cuh"
 
 namespace warploom::device {
 
@@ -21,11 +22,6 @@ struct PortableForward {
   };
   static_assert(sizeof(Shared) == Config::kSharedBytes);
 
-  template <class Tile>
-  static WL_DEVICE void start_copy(Tile& tile, const Strided& view, const T* start, int rows, int columns) {
-    start_tile_copy<kThreads, Config::kAlignedInputs>(tile, {start, view.row, view.column, rows, columns});
-  }
-
   static WL_DEVICE void run(const ForwardArguments& args) {
     ptx::wait_for_previous_kernel();
     const TileOrder<Config> order(args, kRows);
@@ -34,18 +30,20 @@ struct PortableForward {
     const Sequence& sequence = work.sequence;
     auto& shared = shared_memory<Shared>();
 
-    const T* keys = address_of<T>(args.k, sequence.batch, work.head / args.key_group, sequence.key_start);
-    const T* values = address_of<T>(args.v, sequence.batch, work.head / args.value_group, sequence.key_start) +
-                      work.first_channel * args.v.column;
-    const int value_channels = Config::kValueChannels % Config::kSliceChannels == 0
-                                   ? Config::kSliceChannels
-                                   : Config::kValueChannels - work.first_channel;
-    const auto start_key_copy = [&](int first_key) {
-      start_copy(shared.k, args.k, keys + first_key * args.k.row, sequence.keys - first_key, Config::kKeyChannels);
+    const KeyRange range{first_wanted_key<Config>(args, work), sequence.keys};
+    const auto start_copy = [&](auto& tile, const Pool& pool, int group, int first_key, int first_channel,
+                                int channels) {
+      CacheReader<Config, kThreads>(pool, args.cache.error_flag, sequence.batch, work.head / group, range,
+                                    sequence.key_start)
+          .start_fill(tile, first_key, first_channel, channels);
+      ptx::commit_copies();
     };
-    start_copy(shared.q, args.q,
-               address_of<T>(args.q, sequence.batch, work.head, sequence.query_start + work.first_row),
-               sequence.queries - work.first_row, Config::kKeyChannels);
+    const auto start_key_copy = [&](int first_key) {
+      start_copy(shared.k, args.cache.keys, args.key_group, first_key, 0, Config::kKeyChannels);
+    };
+    start_tile_copy<kThreads, Config::kAlignedQueries>(
+        shared.q, {row_address<T>(args.q, sequence, work.head, work.first_row), args.q.row, args.q.column,
+                   sequence.queries - work.first_row, Config::kKeyChannels});
     start_key_copy(work.last_key_block * kKeys);
 
     const int warp_row = warp_index() * 16 * kStrips;
@@ -60,7 +58,8 @@ struct PortableForward {
       const int first_key = (work.last_key_block - done) * kKeys;
       ptx::wait_for_copies<0>();
       __syncthreads();  // K is whole, and every warp has left V.
-      start_copy(shared.v, args.v, values + first_key * args.v.row, sequence.keys - first_key, value_channels);
+      start_copy(shared.v, args.cache.values, args.value_group, first_key, work.first_channel,
+                 slice_width<Config>(work.first_channel));
       WL_UNROLL for (int i = 0; i < kStrips; ++i) strips[i].fetch(args, first_key);
       Accumulator<kKeys> scores[kStrips];
       WL_UNROLL for (int i = 0; i < kStrips; ++i) scores[i].clear();

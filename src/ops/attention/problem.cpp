@@ -5,6 +5,7 @@
 
 #include "core/checker.hpp"
 #include "ops/attention/arguments.cuh"
+#include "runtime/kernel_views.hpp"
 #include "runtime/tensor_map.hpp"
 
 namespace warploom::attention_ops {
@@ -12,30 +13,12 @@ namespace {
 
 constexpr std::int64_t kMaxRows = (std::int64_t{1} << 31) - 1;
 
-Tensor with_batch_axis(const Tensor& tensor, int rank) { return tensor.rank() == rank ? tensor : tensor.unsqueeze(0); }
-
-void check_rank(const Checker& check, const char* name, const Tensor& tensor, bool has_offsets,
-                const char* offsets_name) {
-  if (tensor.rank() != 4 && (tensor.rank() != 3 || !has_offsets)) {
-    check.expected(name, tensor, "[batch, position, head, channel], or [token, head, channel] with {}", offsets_name);
-  }
-  if (tensor.size(-1) < 1 || tensor.size(-1) > kMaxChannels)
-    check.expected(name, tensor, "1 to {} channels", kMaxChannels);
-  if (tensor.size(-3) > kMaxLength) check.expected(name, tensor, "at most {} positions", kMaxLength);
-}
-
-void check_inputs(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
-                  const AttentionOptions& options) {
-  if (q.device().is_gpu()) {
-    check.input("q", q, {f16, bf16, f32});
-  } else {
-    check.input("q", q, {f16, bf16, f32, f64});
-  }
+void check_keys(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v, int batch,
+                const AttentionOptions& options) {
   check.input("k", k, {q.dtype()});
   check.input("v", v, {q.dtype()});
-  check_rank(check, "q", q, options.cu_seqlens_q.has_value(), "cu_seqlens_q");
-  check_rank(check, "k", k, options.cu_seqlens_k.has_value(), "cu_seqlens_k");
-  check_rank(check, "v", v, options.cu_seqlens_k.has_value(), "cu_seqlens_k");
+  rope_ops::check_token_shape(check, "k", k, options.cu_seqlens_k.has_value(), "cu_seqlens_k");
+  rope_ops::check_token_shape(check, "v", v, options.cu_seqlens_k.has_value(), "cu_seqlens_k");
   if (k.size(-1) != q.size(-1)) check.expected("k", k, "{} channels, as q has", q.size(-1));
   if (v.rank() != k.rank() || v.size(0) != k.size(0) || v.size(-3) != k.size(-3)) {
     check.expected("v", v, "the batch size and positions of k, which is {}", to_string(k.shape()));
@@ -48,24 +31,7 @@ void check_inputs(const Checker& check, const Tensor& q, const Tensor& k, const 
   };
   check_heads("k", k);
   check_heads("v", v);
-}
-
-std::int64_t batch_size(const Checker& check, const Tensor& q, const Tensor& k, const AttentionOptions& options) {
-  std::int64_t batch = q.size(0);
-  if (q.rank() == 3) {
-    const Tensor& offsets = *options.cu_seqlens_q;
-    if (offsets.rank() != 1 || offsets.size(0) < (q.size(0) == 0 ? 1 : 2)) {
-      check.expected("cu_seqlens_q", offsets, "shape [batch + 1], with at least one sequence");
-    }
-    batch = offsets.size(0) - 1;
-  }
   if (k.rank() == 4 && k.size(0) != batch) check.expected("k", k, "a batch of {}, as q has", batch);
-  // Tiles are counted in 32 bits. A packed sequence can add one that is nearly empty.
-  const double rows = static_cast<double>(q.element_count()) / static_cast<double>(q.size(-1));
-  if (std::max(rows, static_cast<double>(batch) * static_cast<double>(q.size(-2))) > kMaxRows || batch > kMaxLength) {
-    check.expected("q", q, "at most {} rows over all heads", kMaxRows);
-  }
-  return batch;
 }
 
 Lengths check_lengths(const Checker& check, const Tensor& tensor, int batch, const char* lengths_name,
@@ -131,7 +97,7 @@ void check_score_options(const Checker& check, const AttentionOptions& options, 
 
 void check_outputs(const Checker& check, const Tensor& out, const Tensor& q, const AttentionOptions& options,
                    Problem& problem) {
-  const AttentionShapes shapes = attention_shapes(q, problem.v);
+  const AttentionShapes shapes = result_shapes(q, problem.traits.value_channels);
   check.output("out", out, q.dtype(), shapes.out);
   problem.out = with_batch_axis(out, 4);
   const auto statistic = [&](const char* name, const std::optional<Tensor>& tensor, std::optional<Tensor>& checked) {
@@ -143,7 +109,6 @@ void check_outputs(const Checker& check, const Tensor& out, const Tensor& q, con
   statistic("row_max", options.row_max, problem.row_max);
   statistic("row_sum", options.row_sum, problem.row_sum);
 
-  const auto given = [](const std::optional<Tensor>& tensor) { return tensor ? &*tensor : nullptr; };
   check.outputs_apart({{"out", &out},
                        {"lse", given(options.lse)},
                        {"row_max", given(options.row_max)},
@@ -157,30 +122,28 @@ void check_outputs(const Checker& check, const Tensor& out, const Tensor& q, con
                        {"sinks", given(options.sinks)}});
 }
 
-Traits traits_of(const Problem& p, const AttentionOptions& options) {
+void set_traits(Traits& traits, const Problem& p, const AttentionOptions& options) {
   const auto type_of = [](const std::optional<Tensor>& tensor) { return tensor ? tensor->dtype() : f32; };
-  const auto all_inputs = [&](const auto& test) { return test(p.q) && test(p.k) && test(p.v); };
-  return {
-      .key_channels = static_cast<std::uint16_t>(p.k.size(3)),
-      .value_channels = static_cast<std::uint16_t>(p.v.size(3)),
-      .element = p.q.dtype(),
-      .bias_type = type_of(p.bias),
-      .slope_type = type_of(p.alibi_slopes),
-      .sink_type = type_of(p.sinks),
-      .has_bias = p.bias.has_value(),
-      .has_mask = p.mask.has_value(),
-      .has_softcap = options.softcap.has_value(),
-      .has_alibi = p.alibi_slopes.has_value(),
-      .has_sinks = p.sinks.has_value(),
-      .has_statistics = p.lse || p.row_max || p.row_sum,
-      .has_left_window = options.window.left.has_value(),
-      .has_right_window = options.window.right || options.causal,
-      .positive_scale = p.scale > 0,
-      .ragged = p.queries.lengths || p.queries.offsets || p.keys.lengths || p.keys.offsets,
-      .aligned_inputs = all_inputs([](const Tensor& tensor) { return has_aligned_rows(tensor, 16); }),
-      .mappable_inputs = all_inputs(fits_tensor_map) && p.k.element_count() != 0,
-      .chunked_output = size_of(p.out.dtype()) == 2 && p.out.size(3) % 8 == 0 && has_aligned_rows(p.out, 16),
-  };
+  traits.bias_type = type_of(p.bias);
+  traits.slope_type = type_of(p.alibi_slopes);
+  traits.sink_type = type_of(p.sinks);
+  traits.has_bias = p.bias.has_value();
+  traits.has_mask = p.mask.has_value();
+  traits.has_softcap = options.softcap.has_value();
+  traits.has_alibi = p.alibi_slopes.has_value();
+  traits.has_sinks = p.sinks.has_value();
+  traits.has_statistics = p.lse || p.row_max || p.row_sum;
+  traits.has_left_window = options.window.left.has_value();
+  traits.has_right_window = options.window.right || options.causal;
+  traits.positive_scale = p.scale > 0;
+  traits.ragged = p.queries.lengths || p.queries.offsets || p.keys.lengths || p.keys.offsets;
+  traits.mappable_queries = traits.transforms_queries || fits_tensor_map(p.q);
+  traits.aligned_queries = traits.mappable_queries || has_aligned_rows(p.q, 16);
+  traits.mappable_keys =
+      fits_tensor_map(p.k) && fits_tensor_map(p.v) && p.k.element_count() != 0 && p.v.element_count() != 0;
+  traits.chunked_output = size_of(p.out.dtype()) == 2 && p.out.size(3) % 8 == 0 && has_aligned_rows(p.out, 16);
+  traits.equal_groups = p.k.size(2) == p.v.size(2);
+  traits.batch_invariant = options.batch_invariant;
 }
 
 }  // namespace
@@ -188,22 +151,59 @@ Traits traits_of(const Problem& p, const AttentionOptions& options) {
 Problem::Problem(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
                  bool planning) {
   const Checker check("attention", q.device(), planning);
-  check_inputs(check, q, k, v, options);
-  this->q = with_batch_axis(q, 4);
+  check_queries(check, q, options);
+  check_keys(check, q, k, v, batch, options);
   this->k = with_batch_axis(k, 4);
   this->v = with_batch_axis(v, 4);
-  batch = static_cast<int>(batch_size(check, q, k, options));
-  heads = static_cast<int>(q.size(-2));
-  queries = check_lengths(check, q, batch, "q_lengths", options.q_lengths, "cu_seqlens_q", options.cu_seqlens_q);
+  pools.keys.rows = by_position(this->k);
+  pools.values.rows = by_position(this->v);
   keys = check_lengths(check, k, batch, "kv_lengths", options.kv_lengths, "cu_seqlens_k", options.cu_seqlens_k);
+  traits.key_channels = static_cast<std::uint16_t>(k.size(-1));
+  traits.value_channels = static_cast<std::uint16_t>(v.size(-1));
+  traits.element = q.dtype();
+  traits.aligned = has_aligned_rows(k, 16) && has_aligned_rows(v, 16);
+  check_options(check, out, q, options);
+}
+
+void Problem::check_queries(const Checker& check, const Tensor& given, const AttentionOptions& options) {
+  rope_ops::check_activation_type(check, "q", given);
+  rope_ops::check_token_shape(check, "q", given, options.cu_seqlens_q.has_value(), "cu_seqlens_q");
+  q = with_batch_axis(given, 4);
+  batch = rope_ops::count_sequences(check, given, "cu_seqlens_q", options.cu_seqlens_q);
+  heads = static_cast<int>(q.size(2));
+  // Tiles are counted in 32 bits. A packed sequence can add one that is nearly empty.
+  if (std::max(q.element_count() / q.size(3), std::int64_t{batch} * heads) > kMaxRows)
+    check.expected("q", given, "at most {} rows over all heads", kMaxRows);
+  queries = check_lengths(check, given, batch, "q_lengths", options.q_lengths, "cu_seqlens_q", options.cu_seqlens_q);
+}
+
+void Problem::check_options(const Checker& check, const Tensor& given_out, const Tensor& given_q,
+                            const AttentionOptions& options) {
   check_score_options(check, options, *this);
-  check_outputs(check, out, q, options, *this);
-  traits = traits_of(*this, options);
+  check_outputs(check, given_out, given_q, options, *this);
+  set_traits(traits, *this, options);
+}
+
+int Problem::size_class() const {
+  if (queries.capacity <= kFewQueries) return kShort;
+  if (!queries.lengths && !queries.offsets) return kLong;
+  // Which kernel a sequence meets may then depend on its own length alone.
+  if (traits.batch_invariant) return kMixed;
+  if (queries.packed && queries.capacity <= 2 * batch) return kShort;
+  // With no more keys than queries, the short sequences are too little work for two more launches.
+  const auto total = [&](const Lengths& side) { return side.capacity * std::int64_t{side.packed ? 1 : batch}; };
+  return total(keys) > 2 * total(queries) ? kMixed : kLong;
+}
+
+AttentionShapes result_shapes(const Tensor& q, std::int64_t value_channels) {
+  AttentionShapes shapes{q.shape(), q.rank() == 3 ? Dims{q.size(1), q.size(0)} : Dims{q.size(0), q.size(2), q.size(1)},
+                         q.dtype() == f64 ? f64 : f32};
+  shapes.out[q.rank() - 1] = value_channels;
+  return shapes;
 }
 
 std::string Problem::describe() const {
-  std::string text =
-      fmt::format("{}, {}/{} channels", name_of(traits.element), traits.key_channels, traits.value_channels);
+  std::string text = cache_ops::describe(traits);
   const auto note = [&](bool present, std::string_view what, std::string_view type = "") {
     if (present) text += fmt::format(", {}{}{}", type, type.empty() ? "" : " ", what);
   };
@@ -217,20 +217,16 @@ std::string Problem::describe() const {
   note(traits.has_statistics, "statistics");
   note(traits.ragged, "lengths on the device");
   note(!traits.positive_scale, "scale not positive");
-  note(!traits.aligned_inputs, "unaligned inputs");
-  note(traits.aligned_inputs && !traits.mappable_inputs, "no keys or reversed strides");
+  note(traits.appends, "append");
+  note(traits.rope.channels != 0, "rope");
+  note(traits.transforms_queries, "steps on q");
+  note(traits.batch_invariant, "batch invariant");
+  note(!traits.equal_groups, "unequal head counts in k and v");
+  const bool aligned = traits.aligned && traits.aligned_queries;
+  note(!aligned, "unaligned inputs");
+  note(aligned && !(traits.mappable_queries && traits.mappable_keys), "no keys or reversed strides");
   note(!traits.chunked_output && size_of(traits.element) == 2, "unaligned output");
   return text;
 }
 
 }  // namespace warploom::attention_ops
-
-warploom::AttentionShapes warploom::attention_shapes(const Tensor& q, const Tensor& v) {
-  const Checker check("attention", q.device());
-  attention_ops::check_rank(check, "q", q, true, "cu_seqlens_q");
-  attention_ops::check_rank(check, "v", v, true, "cu_seqlens_k");
-  AttentionShapes shapes{q.shape(), q.rank() == 3 ? Dims{q.size(1), q.size(0)} : Dims{q.size(0), q.size(2), q.size(1)},
-                         q.dtype() == f64 ? f64 : f32};
-  shapes.out[q.rank() - 1] = v.size(-1);
-  return shapes;
-}

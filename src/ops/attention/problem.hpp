@@ -3,28 +3,35 @@
 #include <cstdint>
 #include <optional>
 
+#include "ops/kv_cache/cache_call.hpp"
 #include "plan/operation.hpp"
-#include "warploom/attention.hpp"
+#include "warploom/paged_attention.hpp"
 
 namespace warploom::attention_ops {
 
-/// The most positions in a sequence, or tokens in a packed batch.
-inline constexpr std::int64_t kMaxLength = (1 << 29) - 1024;
-inline constexpr int kMaxChannels = 512;
+/// The most queries that a sequence may have and still be decoded by choice.
+inline constexpr int kFewQueries = 16;
 
 /// What selects and specialises a kernel.
-struct Traits {
-  std::uint16_t key_channels = 0, value_channels = 0;
-  DType element{}, bias_type{}, slope_type{}, sink_type{};
+struct Traits : cache_ops::CacheTraits {
+  device::RopeShape rope{};
+  DType bias_type{}, slope_type{}, sink_type{};
   bool has_bias = false, has_mask = false, has_softcap = false, has_alibi = false, has_sinks = false;
   bool has_statistics = false, has_left_window = false, has_right_window = false;
   bool positive_scale = false;
   bool ragged = false;           ///< Some length lives on the device.
-  bool aligned_inputs = false;   ///< Rows of q, k and v are contiguous and start at multiples of 16 bytes.
-  bool mappable_inputs = false;  ///< The copy engine can read them too.
-  bool chunked_output = false;   ///< Rows of the output are whole, aligned 16-byte chunks of a 16-bit type.
+  bool aligned_queries = false;  ///< Rows of q are contiguous and start at multiples of 16 bytes.
+  bool mappable_queries = false, mappable_keys = false;  ///< The copy engine can read q; k and v.
+  bool chunked_output = false;  ///< Rows of the output are whole, aligned 16-byte chunks of a 16-bit type.
+  bool equal_groups = false;    ///< K and V have the same number of heads.
+  bool appends = false, transforms_queries = false, batch_invariant = false;
   bool unused = false;
+
+  bool paged() const { return page_size != 0; }
 };
+
+/// Which kernels the query lengths favour.
+enum SizeClass { kLong, kShort, kMixed };
 
 /// The queries' or the keys' lengths.
 struct Lengths {
@@ -34,21 +41,40 @@ struct Lengths {
   int longest = 0;   ///< What bias and mask cover.
 };
 
+/// What `paged_attention` does to this call's tokens before attention.
+struct TokenSteps {
+  device::TokenBatch batch;
+  device::TokenRows queries;
+  device::NewTokens keys_and_values;
+};
+
 /// A checked attention call. Packed tensors gain a batch axis of size one and stride zero, and optional inputs are
 /// broadcast in full, so that what follows has one layout to handle.
 class Problem final : public Operation {
  public:
   Problem(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
           bool planning = false);
+  Problem(const Tensor& out, const Tensor& q, const KVCache& cache, const PageTable& page_table,
+          const Tensor& kv_lengths, const PagedAttentionOptions& options, bool planning = false);
 
   const Family& family() const override;
   Device device() const override { return q.device(); }
   Signature signature() const override { return Signature(traits); }
+  int size_class() const override;
   std::string describe() const override;
   bool empty() const override { return out.element_count() == 0; }
   void run_reference() const override;
 
-  Tensor out, q, k, v;                          ///< [batch, position, head, channel]
+  /// The same call once its queries have been through `steps` into `rotated`, which has `rotated_query_bytes`.
+  Problem with_rotated_queries(void* rotated) const;
+  std::size_t rotated_query_bytes() const;
+  device::AppendArguments append_arguments() const;
+  device::RotateArguments rotate_arguments(const Tensor& rotated) const;
+
+  Tensor out, q;                   ///< [batch, position, head, channel]
+  Tensor k, v;                     ///< The same, or a cache's [page, slot, head, element].
+  device::CacheArguments pools{};  ///< `k` and `v` as kernels take them.
+  std::optional<TokenSteps> steps;
   std::optional<Tensor> bias, mask;             ///< [batch, head, query, key]
   std::optional<Tensor> alibi_slopes, sinks;    ///< [batch, head]
   std::optional<Tensor> lse, row_max, row_sum;  ///< [batch, head, query]
@@ -57,7 +83,16 @@ class Problem final : public Operation {
   int window_left = 0, window_right = 0;
   bool top_left = false;
   double scale = 0, softcap = 0;
+  int decode_up_to = 0;  ///< Set by the mixed engine; see `device::BatchLengths`.
   Traits traits;
+
+ private:
+  void check_queries(const Checker& check, const Tensor& given, const AttentionOptions& options);
+  /// Everything that follows once the keys are known.
+  void check_options(const Checker& check, const Tensor& given_out, const Tensor& given_q,
+                     const AttentionOptions& options);
 };
+
+AttentionShapes result_shapes(const Tensor& q, std::int64_t value_channels);
 
 }  // namespace warploom::attention_ops

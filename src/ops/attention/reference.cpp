@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/elements.hpp"
+#include "core/hadamard.hpp"
 #include "expr/program.hpp"
 #include "ops/attention/score_rule.hpp"
 #include "runtime/gpu.hpp"
@@ -67,11 +68,27 @@ std::vector<double> widen(const Tensor& tensor, int batch, int head, const Span&
   return matrix;
 }
 
-void attend_head(const Problem& p, int batch, int head, const Span& queries, const Span& keys, ExprProgram rule) {
-  const std::int64_t depth = p.q.size(3), width = p.v.size(3);
+/// The same from a cache, as it is stored. Keys before `first` are not read.
+std::vector<double> widen_cached(const Problem& p, const device::Pool& pool, int channels, int batch, int head,
+                                 std::int64_t first, std::int64_t length) {
+  const int page_size = p.traits.page_size;
+  std::vector<double> matrix(length * channels, kNaN);
+  for (std::int64_t key = first; key < length; ++key) {
+    const int page = *pool.table_entry(batch, static_cast<int>(key / page_size));
+    if (pool.has_page(page)) {
+      std::ranges::copy(cache_ops::stored_row(p.traits, pool, channels, page, head, static_cast<int>(key % page_size)),
+                        matrix.begin() + key * channels);
+    } else {
+      std::atomic_ref(*index_error_flag(cpu)) = 1;
+    }
+  }
+  return matrix;
+}
+
+void attend_head(const Problem& p, int batch, int head, const Span& queries, const Span& keys,
+                 const std::vector<double>& k, const std::vector<double>& v, ExprProgram rule) {
+  const std::int64_t depth = p.traits.key_channels, width = p.traits.value_channels;
   const std::vector<double> q = widen(p.q, batch, head, queries);
-  const std::vector<double> k = widen(p.k, batch, head / static_cast<int>(p.heads / p.k.size(2)), keys);
-  const std::vector<double> v = widen(p.v, batch, head / static_cast<int>(p.heads / p.v.size(2)), keys);
   const double slope = p.alibi_slopes ? get(*p.alibi_slopes, batch, head) : 0;
   const double sink = p.sinks ? get(*p.sinks, 0, head) : -kInfinity, unit = score_unit(p);
 
@@ -101,32 +118,62 @@ void attend_head(const Problem& p, int batch, int head, const Span& queries, con
       for (std::int64_t c = 0; c < width; ++c) row.values[c] += weight * v[j * width + c];
     }
     for (double& value : row.values) value = row.sum == 0 ? 0 : value / row.sum;
+    if (p.traits.format == CacheFormat::int4) spread_outliers(row.values);
     write_row(p, batch, queries.start + i, head, row);
+  }
+}
+
+void attend_sequence(const Problem& p, int batch, const Span& queries, const Span& keys, const ExprProgram& rule) {
+  const std::int64_t first_key =
+      std::max<std::int64_t>((p.top_left ? 0 : keys.length - queries.length) - p.window_left, 0);
+  std::vector<double> k, v;
+  for (int head = 0; head < p.heads; ++head) {
+    const auto refresh = [&](std::vector<double>& matrix, const Tensor& tensor, const device::Pool& pool,
+                             int channels) {
+      const auto group = static_cast<int>(p.heads / tensor.size(2));
+      if (head % group != 0) return;
+      matrix = p.traits.paged() ? widen_cached(p, pool, channels, batch, head / group, first_key, keys.length)
+                                : widen(tensor, batch, head / group, keys);
+    };
+    refresh(k, p.k, p.pools.keys, p.traits.key_channels);
+    refresh(v, p.v, p.pools.values, p.traits.value_channels);
+    attend_head(p, batch, head, queries, keys, k, v, rule);
+  }
+}
+
+void attend_batch(const Problem& p) {
+  if (p.queries.packed) {
+    for (int entry = 0; entry < p.batch; ++entry) {
+      if (!span_of(p.queries, entry).ordered) return fill_rows(p, 0, 0, p.queries.capacity, true);
+    }
+    const Span last = span_of(p.queries, p.batch - 1);
+    fill_rows(p, 0, 0, span_of(p.queries, 0).start, false);
+    fill_rows(p, 0, last.start + last.reserved, p.queries.capacity, false);
+  }
+  const std::array<std::string, 7> variables{"dot",  "scale", "softcap", "scale_over_softcap",
+                                             "bias", "slope", "distance"};
+  const ExprProgram rule(score_body(p.traits), variables);
+  for (int entry = 0; entry < p.batch; ++entry) {
+    const Span queries = span_of(p.queries, entry), keys = span_of(p.keys, entry);
+    const bool skipped = p.traits.paged() && keys.length == 0;
+    const bool valid = queries.valid && keys.valid && (!p.traits.appends || skipped || keys.length >= queries.length);
+    const std::int64_t end = p.queries.packed ? queries.start + queries.reserved : p.queries.capacity;
+    fill_rows(p, entry, queries.start + (valid && !skipped ? queries.length : 0), end, !valid);
+    if (valid && !skipped && queries.length > 0) attend_sequence(p, entry, queries, keys, rule);
   }
 }
 
 }  // namespace
 
 void Problem::run_reference() const {
-  if (queries.packed) {
-    for (int entry = 0; entry < batch; ++entry) {
-      if (!span_of(queries, entry).ordered) return fill_rows(*this, 0, 0, queries.capacity, true);
-    }
-    const Span last = span_of(queries, batch - 1);
-    fill_rows(*this, 0, 0, span_of(queries, 0).start, false);
-    fill_rows(*this, 0, last.start + last.reserved, queries.capacity, false);
-  }
-  const std::array<std::string, 7> variables{"dot",  "scale", "softcap", "scale_over_softcap",
-                                             "bias", "slope", "distance"};
-  const ExprProgram rule(score_body(traits), variables);
-  for (int entry = 0; entry < batch; ++entry) {
-    const Span query_span = span_of(queries, entry), key_span = span_of(keys, entry);
-    const bool valid = query_span.valid && key_span.valid;
-    const std::int64_t end = queries.packed ? query_span.start + query_span.reserved : queries.capacity;
-    fill_rows(*this, entry, query_span.start + (valid ? query_span.length : 0), end, !valid);
-    if (!valid) continue;
-    for (int head = 0; head < heads; ++head) attend_head(*this, entry, head, query_span, key_span, rule);
-  }
+  if (traits.appends) cache_ops::append_reference(traits, traits.rope, append_arguments());
+  if (!traits.transforms_queries) return attend_batch(*this);
+  // Queries are rounded after their steps, as they are on a GPU.
+  std::vector<std::byte> buffer(rotated_query_bytes());
+  const Problem rotated = with_rotated_queries(buffer.data());
+  rope_ops::rotate_reference(traits.element, traits.key_channels, traits.rope, traits.format == CacheFormat::int4,
+                             rotate_arguments(rotated.q));
+  attend_batch(rotated);
 }
 
 }  // namespace warploom::attention_ops

@@ -76,8 +76,9 @@ class ScoreStrip {
   using Bias = typename Config::Bias;
 
   WL_DEVICE void begin(const ForwardArguments& args, const Work& work, int first_row) {
-    seen_by_all_ = {visible_keys(args, work, first_row + 15).begin, visible_keys(args, work, first_row).end};
-    diagonal_key_ = first_row + thread_row(0) + work.diagonal;
+    seen_by_all_ = {visible_keys(args, work.sequence, first_row + 15).begin,
+                    visible_keys(args, work.sequence, first_row).end};
+    diagonal_key_ = first_row + thread_row(0) + diagonal_of(args, work.sequence);
     keys_ = work.sequence.keys;
     const int batch = work.sequence.batch;
     WL_UNROLL for (int half = 0; half < 2; ++half) {

@@ -12,23 +12,20 @@ struct alignas(16) Work {
   int head;
   int first_channel;               ///< Of V and the output, when they are too wide for one pass.
   int first_row;                   ///< Within the sequence.
-  int diagonal;                    ///< Row i's diagonal is key i + diagonal.
   int last_key_block, key_blocks;  ///< Visited from the last down. Every tile has at least one.
 };
 
-/// Keys `begin` up to `end`.
-struct KeyRange {
-  int begin, end;
-};
-
-WL_DEVICE KeyRange visible_keys(const ForwardArguments& args, const Work& work, int row) {
-  return {max(row + work.diagonal - args.window_left, 0),
-          min(row + work.diagonal + args.window_right + 1, work.sequence.keys)};
+/// No row of the tile sees an earlier key, whose page may be gone.
+template <class Config>
+WL_DEVICE int first_wanted_key(const ForwardArguments& args, const Work& work) {
+  return Config::kHasLeftWindow ? visible_keys(args, work.sequence, work.first_row).begin : 0;
 }
 
-template <class T>
-WL_DEVICE T* address_of(const Strided& view, int batch, int head, int row) {
-  return static_cast<T*>(view.data) + batch * view.batch + head * view.head + row * view.row;
+/// How many of V's channels the slice from `first_channel` has, or more.
+template <class Config>
+WL_DEVICE int slice_width(int first_channel) {
+  return Config::kValueChannels % Config::kSliceChannels == 0 ? Config::kSliceChannels
+                                                              : Config::kValueChannels - first_channel;
 }
 
 /// Numbers the tiles. Within a section of heads whose keys and values fit L2 together, the last rows come first: under
@@ -66,10 +63,10 @@ class TileOrder {
     work.head = static_cast<int>(column % passes() / kSlices);
     work.first_channel = static_cast<int>(column % kSlices) * Config::kSliceChannels;
     work.first_row = static_cast<int>(within / section_width) * tile_rows_;
-    work.diagonal = args_.top_left != 0 ? 0 : work.sequence.keys - work.sequence.queries;
 
     const int last_row = min(work.first_row + tile_rows_, work.sequence.queries) - 1;
-    const int begin = visible_keys(args_, work, work.first_row).begin, end = visible_keys(args_, work, last_row).end;
+    const int begin = visible_keys(args_, work.sequence, work.first_row).begin,
+              end = visible_keys(args_, work.sequence, last_row).end;
     const bool blind = last_row < work.first_row || end <= begin;
     work.last_key_block = blind ? 0 : (end - 1) / Config::kBlockKeys;
     work.key_blocks = blind ? 1 : work.last_key_block + 1 - begin / Config::kBlockKeys;

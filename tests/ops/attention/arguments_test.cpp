@@ -48,7 +48,7 @@ TEST(AttentionArguments, Tensors) {
 }
 
 TEST(AttentionArguments, Limits) {
-  EXPECT_TRUE(refused("1 to 512 channels", [](Call& c) { c.q_view = fake(f32, {2, 5, 4, 513}); }));
+  EXPECT_TRUE(refused("1 to 576 channels", [](Call& c) { c.q_view = fake(f32, {2, 5, 4, 577}); }));
   EXPECT_TRUE(refused("at most 536869888 positions", [](Call& c) { c.k_view = fake(f32, {2, 1LL << 29, 2, 8}); }));
   EXPECT_TRUE(refused("rows over all heads", [](Call& c) { c.q_view = fake(f32, {2, 1 << 28, 4, 8}); }));
   EXPECT_TRUE(refused("float16 or float32", [](Call& c) { c.q_view = fake(f64, {2, 5, 4, 8}, gpu()); }));

@@ -35,6 +35,34 @@ TEST(TunedVariants, CompileCleanly) {
                                 {.kv_lengths = Tensor(nullptr, i32, {2}), .lse = Tensor(nullptr, f32, {2, 8, 4096})})));
 }
 
+std::vector<KernelInfo> compiled_paged(int target, const CacheSpec& spec, int queries) {
+  const KVCache cache(Tensor(nullptr, u8, {64, spec.page_bytes()}), spec);
+  const auto tokens = [&](int heads, int channels) {
+    return Tensor(nullptr, spec.dtype, {2, queries, heads, channels});
+  };
+  PagedAttentionOptions options{.k = tokens(spec.kv_heads, spec.head_dim),
+                                .rope = Rope{.first_channel = spec.values_in_keys ? 512 : 0}};
+  if (!spec.values_in_keys) options.v = options.k;
+  const PagedAttentionPlan plan(tokens(16, cache.spec().value_dim), tokens(16, spec.head_dim), cache,
+                                Tensor(nullptr, i32, {2, 32}), Tensor(nullptr, i32, {2}), options, {.target = target});
+  return {plan.kernels().begin(), plan.kernels().end()};
+}
+
+class TunedFormat : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(, TunedFormat, testing::Range(0, 4));
+
+TEST_P(TunedFormat, CompilesCleanly) {
+  for (const int queries : {1, 512}) {
+    for (const KernelInfo& kernel :
+         compiled_paged(90, {64, 4, 128, bf16, static_cast<CacheFormat>(GetParam())}, queries))
+      EXPECT_TRUE(is_clean(kernel));
+  }
+}
+
+TEST(TunedVariants, LatentDecodeCompilesCleanly) {
+  EXPECT_TRUE(is_clean(compiled_paged(90, {64, 1, 576, bf16, {}, 512, true}, 1)[0]));
+}
+
 class Target : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(, Target, testing::Values(80, 86, 89, 100, 120));
 
@@ -42,6 +70,7 @@ TEST_P(Target, CompilesCleanly) {
   for (const int channels : {64, 128})
     EXPECT_TRUE(is_clean(compiled(GetParam(), bf16, channels, channels, {.causal = true})));
   EXPECT_TRUE(is_clean(compiled(GetParam(), f32, 64, 64, {})));
+  EXPECT_TRUE(is_clean(compiled_paged(GetParam(), {64, 4, 128, bf16, CacheFormat::int4}, 1)[0]));
 }
 
 }  // namespace

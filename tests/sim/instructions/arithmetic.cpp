@@ -135,6 +135,8 @@ const InstructionFamily kFamily{
     {"sqrt", FLOATING(std::sqrt(a))},
     {"ex2", FLOATING(std::exp2(a))},
     {"lg2", FLOATING(std::log2(a))},
+    {"sin", FLOATING(std::sin(a))},
+    {"cos", FLOATING(std::cos(a))},
     {"tanh", FLOATING(std::tanh(a))},
     {"setp", compare},
 };

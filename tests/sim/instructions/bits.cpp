@@ -66,6 +66,16 @@ u64 permute_bytes(Type type, const Sources& x) {
   return result;
 }
 
+/// The fourth source is a truth table over the other three.
+u64 look_up(const Sources& x) {
+  u64 result = 0;
+  for (int row = 0; row < 8; ++row) {
+    const auto literal = [&](int source) { return (row >> (2 - source) & 1) != 0 ? x[source] : ~x[source]; };
+    if ((x[3] >> row & 1) != 0) result |= literal(0) & literal(1) & literal(2);
+  }
+  return result;
+}
+
 Action funnel_shift(Statement& s) {
   require(s.take("wrap"), "only the wrapping form is simulated");
   return bitwise(s, [left = s.take_one({"l", "r"}) == "l"](Type type, const Sources& x) {
@@ -81,6 +91,7 @@ const InstructionFamily kFamily{
     {"or", BITWISE(x[0] | x[1])},
     {"xor", BITWISE(x[0] ^ x[1])},
     {"not", BITWISE(~x[0])},
+    {"lop3", BITWISE(look_up(x))},
     {"shl", BITWISE(static_cast<u32>(x[1]) < 64 ? x[0] << static_cast<u32>(x[1]) : 0)},
     {"shr", BITWISE(shift_right(type, x[0], static_cast<u32>(x[1])))},
     {"shf", funnel_shift},

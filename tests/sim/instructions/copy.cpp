@@ -10,7 +10,7 @@ namespace {
 using Proxy = SharedMemory::Proxy;
 
 Action copy_chunk(Statement& s) {
-  s.ignore({"cg", "ca", "shared", "global"});
+  s.ignore({"cg", "ca", "shared", "global", "L2::128B"});
   const auto bytes = static_cast<u32>(s.operands.at(2).offset);
   return per_lane(
       [=, to = s.operands[0], from = s.operands[1], wanted = s.operands.back().registers[0]](Warp& w, int lane) {

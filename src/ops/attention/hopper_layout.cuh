@@ -1,0 +1,32 @@
+#pragma once
+
+#include "device/pipeline.cuh"
+#include "device/tile.cuh"
+#include "ops/attention/work.cuh"
+
+namespace warploom::device {
+
+template <class Config>
+struct HopperLayout {
+  using T = typename Config::Element;
+  static constexpr int kWarpgroups = Config::kWarpgroups, kStages = Config::kStages, kKeys = Config::kBlockKeys;
+  static constexpr int kRows = 64 * kWarpgroups, kDepth = round_up(Config::kKeyChannels, 16);
+  static constexpr int kLoadingWarps = Config::kKeyLoad == kLoadByThreads ? 4 : 1;
+  static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupSize;
+  /// The producer describes tile n once every warpgroup has begun tile n - 2, and so may be writing out tile n - 3.
+  static constexpr u32 kWorkSlots = 4;
+
+  struct Shared {
+    SwizzledTile<T, 64, kDepth> q[kWarpgroups];
+    SwizzledTile<T, kKeys, kDepth> k[kStages];
+    SwizzledTile<T, kKeys, Config::kSliceChannels> v[kStages];
+    Work work[kWorkSlots];  ///< Announced together with Q. One with no key blocks ends the kernel.
+    Pipeline<1> q_pipelines[kWarpgroups];
+    Pipeline<kStages> k_pipeline, v_pipeline;
+    ptx::Barrier ragged_values;
+    u32 next_tiles[2];  ///< From the first loading warp to the others.
+  };
+  static_assert(sizeof(Shared) == Config::kSharedBytes);
+};
+
+}  // namespace warploom::device

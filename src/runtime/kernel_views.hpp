@@ -1,0 +1,32 @@
+// Tensors in the forms that kernels take. An absent tensor gives a null address.
+#pragma once
+
+#include <optional>
+
+#include "device/types.cuh"
+#include "warploom/tensor.hpp"
+
+namespace warploom {
+
+/// For [batch, position, head, channel].
+inline device::Strided by_position(const Tensor& tensor) {
+  return {tensor.data(), tensor.stride(0), tensor.stride(2), tensor.stride(1), tensor.stride(3)};
+}
+
+/// For tensors whose axes are batch, head, and then perhaps row and column.
+inline device::Strided by_head(const std::optional<Tensor>& tensor) {
+  if (!tensor) return {};
+  const auto stride = [&](int axis) { return axis < tensor->rank() ? tensor->stride(axis) : 0; };
+  return {tensor->data(), stride(0), stride(1), stride(2), stride(3)};
+}
+
+inline device::IntVector int_vector(const std::optional<Tensor>& tensor) {
+  return tensor ? device::IntVector{static_cast<const int*>(tensor->data()), tensor->stride(0)} : device::IntVector{};
+}
+
+/// A packed tensor gains a batch axis of size one and stride zero.
+inline Tensor with_batch_axis(const Tensor& tensor, int rank) {
+  return tensor.rank() == rank ? tensor : tensor.unsqueeze(0);
+}
+
+}  // namespace warploom
