@@ -11,6 +11,7 @@ import torch
 Function = Callable[..., Any]
 ROTATION_BYTES = 200e6  # Four times an H100's L2.
 ROUNDS = 7
+LAUNCH_CYCLES = 1_000_000
 
 
 def randn(*shape: int, dtype: Any = torch.bfloat16) -> Any:
@@ -33,6 +34,8 @@ def replay_microseconds(graph: Any, calls: int) -> float:
     # The card slows within tens of milliseconds of heavy work. Resting for as long as the burst lasted keeps one
     # function's heat from being charged to the next.
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    # The GPU is kept busy while the graph is queued, or the host's time to launch it would count too.
+    torch.cuda._sleep(LAUNCH_CYCLES)
     start.record()
     graph.replay()
     stop.record()

@@ -2,22 +2,15 @@
 // CPU and compiles the H100 kernel.
 #include <cmath>
 #include <cstdio>
-#include <random>
 #include <warploom/warploom.hpp>
+
+#include "random_array.hpp"
 
 namespace wl = warploom;
 
 namespace {
 
 constexpr int kHeads = 32, kKeyHeads = 8, kChannels = 128;
-
-wl::Array random_array(const wl::Dims& shape) {
-  static std::mt19937 generator;
-  std::normal_distribution<double> normal;
-  std::vector<double> values(shape[0] * shape[1] * shape[2] * shape[3]);
-  for (double& value : values) value = normal(generator);
-  return {wl::bf16, shape, values};
-}
 
 /// The error in the last position, which sees every key, against a separate call on the CPU.
 double last_row_error(const wl::Array& out, const wl::Array& q, const wl::Array& k, const wl::Array& v) {

@@ -6,7 +6,6 @@
 // Loops over registers count with an index: a range-for is not always unrolled in full, and the values then go to
 // memory.
 #define WL_UNROLL _Pragma("unroll")
-#define WL_NO_UNROLL _Pragma("unroll 1")
 
 namespace warploom::device {
 
@@ -30,6 +29,7 @@ inline constexpr int kWarpSize = 32, kWarpgroupSize = 128;
 
 WL_DEVICE constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
 WL_DEVICE constexpr int round_up(int value, int multiple) { return divide_up(value, multiple) * multiple; }
+WL_DEVICE constexpr int greatest_common_divisor(int a, int b) { return b == 0 ? a : greatest_common_divisor(b, a % b); }
 WL_DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 
 WL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
@@ -39,6 +39,7 @@ WL_DEVICE int warp_uniform(int value) { return __shfl_sync(~0U, value, 0); }
 WL_DEVICE int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 
 WL_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
 
 /// The block's dynamic shared memory, laid out as `Layout`.
 template <class Layout>

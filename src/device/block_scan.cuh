@@ -1,15 +1,15 @@
 #pragma once
 
-#include "device/base.cuh"
+#include "device/thread_group.cuh"
 
 namespace warploom::device {
 
-/// A running total over a block's threads, continued from call to call. Every thread makes every call.
-template <class T, int kThreads>
+/// A running total over the threads of a `ThreadGroup`, continued from call to call. Every thread makes every call.
+template <class T, class Group>
 class BlockScan {
  public:
   struct Shared {
-    T warp_totals[kThreads / kWarpSize];
+    volatile T warp_totals[Group::kWarps];  ///< Or the compiler would read past the end, four at a time.
   };
 
   explicit WL_DEVICE BlockScan(Shared& shared) : shared_(shared) {}
@@ -21,15 +21,15 @@ class BlockScan {
       const T below = __shfl_up_sync(~0U, inclusive, distance);
       if (lane_index() >= distance) inclusive += below;
     }
-    const int warp = warp_index();
+    const int warp = Group::warp();
     if (lane_index() == kWarpSize - 1) shared_.warp_totals[warp] = inclusive;
-    __syncthreads();
+    Group::sync();
     T before = total_ + inclusive - value;
-    WL_UNROLL for (int other = 0; other < kThreads / kWarpSize; ++other) {
+    WL_UNROLL for (int other = 0; other < Group::kWarps; ++other) {
       if (other < warp) before += shared_.warp_totals[other];
       total_ += shared_.warp_totals[other];
     }
-    __syncthreads();
+    Group::sync();
     return before;
   }
 

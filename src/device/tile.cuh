@@ -4,7 +4,7 @@
 #include "device/ptx/cp_async.cuh"
 #include "device/ptx/mma.cuh"
 
-// Matrices in shared memory. Both layouts let eight rows of one 16-byte chunk be read without a bank conflict.
+// Matrices in shared memory. Each layout lets eight rows of one 16-byte chunk be read without a bank conflict.
 namespace warploom::device {
 
 /// What the copy engine writes and wgmma reads: panels of 128-byte rows, with chunk c of row r at place c ^ (r % 8).
@@ -31,7 +31,24 @@ struct alignas(1024) SwizzledTile {
   }
 };
 
-/// Row-major, with a spare chunk after each row.
+/// Row-major, with each row's chunks permuted. This is the layout for cp.async, which fetches sectors twice if rows are
+/// padded by a chunk.
+template <class T, int kRowCount, int kColumnCount>
+struct alignas(128) PermutedTile {
+  using Element = T;
+  static constexpr int kRows = kRowCount, kColumns = kColumnCount, kChunkColumns = 16 / sizeof(T);
+  static constexpr u32 kRowChunks = kColumns / kChunkColumns, kCycle = greatest_common_divisor(kRowChunks, 8);
+  static_assert(kColumns % 16 == 0 && kRows % 8 == 0);
+
+  uint4 chunks[kRows][kRowChunks];
+
+  WL_DEVICE uint4* chunk(u32 row, u32 column) {
+    const u32 index = column / kChunkColumns;
+    return &chunks[row][index / kCycle * kCycle + (index % kCycle ^ row % 8 / (8 / kCycle))];
+  }
+};
+
+/// Row-major, with a spare chunk after each row, for elements that are read one at a time.
 template <class T, int kRowCount, int kColumnCount>
 struct alignas(16) PaddedTile {
   using Element = T;
@@ -78,7 +95,7 @@ WL_DEVICE void start_tile_copy(Tile& tile, const MatrixView<typename Tile::Eleme
     _Pragma("unroll 8") for (int i = thread; i < Tile::kRows * Tile::kColumns; i += kThreads) {
       const int row = i / Tile::kColumns, column = i % Tile::kColumns;
       const bool inside = row < source.rows && column < source.columns;
-      tile.elements[row][column] = inside ? source.data[row * source.row_stride + column * source.column_stride] : T{};
+      reinterpret_cast<T*>(tile.chunk(row, column - column % Tile::kChunkColumns))[column % Tile::kChunkColumns] = inside ? source.data[row * source.row_stride + column * source.column_stride] : T{};
     }
   }
   ptx::commit_copies();

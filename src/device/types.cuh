@@ -3,9 +3,11 @@
 // Marks scalar logic that kernels and the CPU references share.
 #ifdef __CUDA_ARCH__
 #define WL_SHARED __device__ __forceinline__
+#define WL_NO_UNROLL _Pragma("unroll 1")
 #else
 #include <cmath>
 #define WL_SHARED inline
+#define WL_NO_UNROLL
 #endif
 
 // Types that host code and kernels share. Kernels include no system header.

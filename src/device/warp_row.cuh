@@ -27,6 +27,10 @@ struct WarpRow {
     WL_UNROLL for (int i = 0; i < kCount; ++i) values[i] = has(i) ? value(channel_of(i)) : 0;
   }
 
+  WL_DEVICE void clear() {
+    fill([](int) { return 0.0F; });
+  }
+
   WL_DEVICE void scale(float factor) { WL_UNROLL for (int i = 0; i < kCount; ++i) values[i] *= factor; }
 
   /// Each lane folds its values into `start` with `step(total, value)`; `combine` then joins the lanes.
@@ -37,17 +41,18 @@ struct WarpRow {
     return reduce_across_warp(start, combine);
   }
 
-  /// Writes the first `count` channels.
-  template <class T>
+  /// Writes the first `count` channels. With `kPaired`, they are contiguous, and come in aligned pairs.
+  template <bool kPaired, class T>
   WL_DEVICE void store(T* row, i64 stride, int count = kChannels) const {
-    const bool paired = sizeof(T) == 2 && stride == 1 && count % 2 == 0 && reinterpret_cast<u64>(row) % 4 == 0;
     WL_UNROLL for (int i = 0; i < kCount; i += 2) {
       const int channel = channel_of(i);
-      if (paired) {
-        if (channel < count) *reinterpret_cast<u32*>(row + channel) = pack<T>(values[i], values[i + 1]);
-      } else {
+      if constexpr (!kPaired) {
         if (channel < count) row[channel * stride] = from_float<T>(values[i]);
         if (channel + 1 < count) row[(channel + 1) * stride] = from_float<T>(values[i + 1]);
+      } else if constexpr (kSame<T, float>) {
+        if (channel < count) *reinterpret_cast<float2*>(row + channel) = {values[i], values[i + 1]};
+      } else {
+        if (channel < count) *reinterpret_cast<u32*>(row + channel) = pack<T>(values[i], values[i + 1]);
       }
     }
   }

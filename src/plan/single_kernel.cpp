@@ -46,11 +46,11 @@ Family SingleKernelOperation::family_named(const char* name) {
   return {name, engines};
 }
 
-LaunchShape warp_per_task(std::int64_t tasks, Device device) {
+LaunchShape warp_per_task(std::int64_t tasks, Device device, int shared_bytes) {
   constexpr int kWarps = 4;
   return {
       static_cast<int>(std::clamp<std::int64_t>(divide_up(tasks, kWarps), 1, 64 * gpu_info(device).multiprocessors)),
-      32 * kWarps};
+      32 * kWarps, shared_bytes};
 }
 
 }  // namespace warploom

@@ -16,6 +16,6 @@ class SingleKernelOperation : public Operation {
 };
 
 /// For kernels whose warps each take every n-th of `tasks`; see device/warp_row.cuh.
-LaunchShape warp_per_task(std::int64_t tasks, Device device);
+LaunchShape warp_per_task(std::int64_t tasks, Device device, int shared_bytes = 0);
 
 }  // namespace warploom

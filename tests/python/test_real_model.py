@@ -1,6 +1,7 @@
 import pytest
 import torch
-from oracle import plain_attention
+from conftest import needs_gpu
+from oracle import assert_rows_close, plain_attention
 from real_model import LAYERS, activations
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -19,3 +20,21 @@ def test_error_is_at_most_twice_that_of_pytorchs_fused_attention(device, dtype, 
     print(f"error against PyTorch's: {ours.norm() / theirs.norm():.3f} in norm")
     assert ours.norm() <= 2 * theirs.norm()
     assert ours.abs().max() <= 2 * theirs.abs().max()
+
+
+@needs_gpu
+@pytest.mark.parametrize("format", [None, "fp8", "int8", "int4"])
+def test_the_cpu_quantises_and_attends_as_the_gpu_does(format):
+    """The perplexity figures come from the CPU reference."""
+    results = []
+    for device in ("cpu", "cuda"):
+        q, k, v = (x.to(device, torch.bfloat16) for x in activations(11))
+        cache = warploom.KVCache(16, 64, 3, 64, dtype=q.dtype, format=format, device=device)
+        cache.storage.zero_()
+        table, lengths = torch.arange(16, device=device).int()[None], torch.tensor([1000], device=device).int()
+        prefill = warploom.paged_attention(q, cache, table, lengths, k=k, v=v)
+        results.append([x.cpu() for x in (cache.storage, prefill, warploom.paged_attention(q[:, -4:], cache, table, lengths))])
+    (cpu_bytes, *cpu), (gpu_bytes, *gpu) = results
+    assert torch.equal(cpu_bytes, gpu_bytes)
+    for got, want in zip(gpu, cpu, strict=True):
+        assert_rows_close(got, want.double())

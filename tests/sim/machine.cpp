@@ -41,12 +41,19 @@ int Cluster::live_threads() const {
 void AsyncGroups::finish_all_but(std::size_t pending) {
   for (; groups_.size() > pending + 1; ++finished_) {
     for (const Deferred& work : groups_.front()) work();
+    done_ += groups_.front().size();
     groups_.pop_front();
   }
 }
 
-u8* Warp::global(u64 address, std::size_t bytes, std::size_t alignment) const {
-  require(may_touch_global,
+void AsyncGroups::finish_first(u64 count) {
+  for (auto& group : groups_) {
+    for (; done_ < count && !group.empty(); ++done_, group.pop_front()) group.front()();
+  }
+}
+
+u8* Warp::global(u64 address, std::size_t bytes, std::size_t alignment, bool may_be_early) const {
+  require(may_touch_global || may_be_early,
           "access to global memory before griddepcontrol.wait, while the previous kernel may still run");
   return global_memory().checked(address, bytes, alignment);
 }

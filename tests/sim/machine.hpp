@@ -78,12 +78,19 @@ class AsyncGroups {
   int open_group() const { return finished_ + static_cast<int>(groups_.size()); }
   bool is_finished(int group) const { return group <= finished_; }
   bool idle() const { return groups_.size() == 1 && groups_.back().empty(); }
-  void add(int group, Deferred work) { groups_[group - finished_ - 1].push_back(std::move(work)); }
+  void add(int group, Deferred work) {
+    groups_[group - finished_ - 1].push_back(std::move(work));
+    ++added_;
+  }
+  u64 added() const { return added_; }
+  /// Completes the first `count` pieces of work that were ever added.
+  void finish_first(u64 count);
   void commit() { groups_.emplace_back(); }
   void finish_all_but(std::size_t pending);
 
  private:
-  std::deque<std::vector<Deferred>> groups_{1};
+  std::deque<std::deque<Deferred>> groups_{1};
+  u64 added_ = 0, done_ = 0;
   int finished_ = 0;
 };
 
@@ -116,7 +123,7 @@ struct Warp {
   Lanes& operator[](int reg) { return registers[reg]; }
   u64 address(const Operand& operand, int lane) { return registers[operand.registers[0]][lane] + operand.offset; }
   /// A checked pointer into global memory.
-  u8* global(u64 address, std::size_t bytes, std::size_t alignment) const;
+  u8* global(u64 address, std::size_t bytes, std::size_t alignment, bool may_be_early = false) const;
   /// Checked pointers into this block's shared memory.
   const u8* read_shared(u64 address, u32 bytes, SharedMemory::Proxy proxy = SharedMemory::Proxy::generic) const;
   u8* write_shared(u64 address, u32 bytes);

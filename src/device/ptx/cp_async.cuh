@@ -5,9 +5,16 @@
 namespace warploom::device::ptx {
 
 /// Starts a copy of 16 aligned bytes. Only the first `bytes` are read; the rest become zero.
+/// What is read `kOnce` is the first to leave L2.
+template <bool kOnce = false>
 WL_DEVICE void copy_chunk(u32 destination, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
-               : "memory");
+  if constexpr (kOnce) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(destination), "l"(source), "r"(bytes), "l"(policy) : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes) : "memory");
+  }
 }
 
 /// The same for 4 bytes.
@@ -17,6 +24,13 @@ WL_DEVICE void copy_word(u32 destination, const void* source, int bytes) {
 
 /// Brings a line into L2.
 WL_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+/// The same for whole 16-byte chunks. Does nothing before Hopper.
+WL_DEVICE void prefetch([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
 
 WL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

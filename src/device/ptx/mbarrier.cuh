@@ -32,12 +32,23 @@ class Barrier {
         : "memory");
   }
 
+  /// The phase will not end before the cp.async copies that this thread has started. It counts as no arrival.
+  WL_DEVICE void include_own_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
   /// Waits until the phase with this parity has ended. A new barrier has just ended parity 1.
   WL_DEVICE void wait(u32 parity) {
-    asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(
+#if __CUDA_ARCH__ >= 900
+#define WL_WAIT "try_wait"
+#else
+#define WL_WAIT "test_wait"
+#endif
+    asm volatile("{.reg .pred p; again: mbarrier." WL_WAIT ".parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(
                      shared_address(this)),
                  "r"(parity)
                  : "memory");
+#undef WL_WAIT
   }
 
  private:

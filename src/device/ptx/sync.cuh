@@ -13,6 +13,12 @@ WL_DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+WL_DEVICE bool named_barrier_any(int id, int threads, bool condition) {
+  u32 any;
+  asm volatile("{.reg .pred p, q; setp.ne.u32 p, %3, 0; bar.red.or.pred q, %1, %2, p; selp.u32 %0, 1, 0, q;}" : "=r"(any) : "r"(id), "r"(threads), "r"(int{condition}) : "memory");
+  return any != 0;
+}
+
 /// True in one lane of a converged warp, always the same one.
 WL_DEVICE bool elect_one() {
   u32 elected;
@@ -43,6 +49,27 @@ WL_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+/// For a kernel so short that the next one should not wait for its turn to set up.
+WL_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/// The one read that may come before `wait_for_previous_kernel`. Its value may be stale, but it leaves nothing stale in L1.
+WL_DEVICE int load_early(const int* address) {
+  int value;
+  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address));
+  return value;
+}
+
+/// Keeps the work on an address from moving past a wait that follows. Emits nothing.
+template <class T>
+WL_DEVICE T* computed_now(T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
 }
 
 /// A whole warpgroup gives up registers, or takes them, to end with `kRegisters` a thread.

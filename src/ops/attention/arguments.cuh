@@ -37,7 +37,6 @@ struct LengthSource {
 struct BatchLengths {
   LengthSource queries, keys;
   int batch;
-  int paged, appends;
   int decode_up_to;  ///< If not zero, decode takes the sequences with up to this many queries, and forward the rest.
 };
 

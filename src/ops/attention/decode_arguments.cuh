@@ -1,11 +1,14 @@
 // What the host passes to the decode kernel and its merge, and what passes between those two.
 #pragma once
 
+#include "device/divisor.cuh"
 #include "ops/attention/arguments.cuh"
 
 namespace warploom::device {
 
-inline constexpr int kDecodeWarps = 4, kDecodeThreads = 32 * kDecodeWarps;
+/// A block's warps: those that compute, and one each to load keys, load values, append and scout.
+inline constexpr int kMathWarps = 4, kKeyWarp = 4, kAppendWarp = 6, kScoutWarp = 7, kDecodeThreads = 32 * 8;
+inline constexpr int kMergeThreadsPerSlot = 64;
 /// Under batch invariance, a sequence gains a block for each this many tiles.
 inline constexpr int kLeastInvariantShare = 8;
 
@@ -26,15 +29,29 @@ WL_SHARED int slot_of(int block, int part) { return 2 * block + (part == 0 ? 1 :
 WL_SHARED constexpr int part_row_floats(int channels) { return (channels + 3) / 4 * 4 + 4; }
 
 struct DecodeArguments {
-  ForwardArguments forward;
   BatchLengths lengths;
   int key_heads;
-  int pass_rows;    ///< The most rows in a unit, and so in a slot.
-  int team_blocks;  ///< How many blocks share the batch, or under batch invariance each entry.
-  Segment* slots;   ///< Null if no unit can be cut.
+  Divisor group;
+  Divisor pass_rows;  ///< The most rows in a unit, and so in a slot.
+  Divisor team;       ///< How many blocks share the batch, or under batch invariance each entry.
+  int step_shift;     ///< Keys are shared out 2^step_shift at a time: a tile, unless their count would overflow.
+  int unit_steps;     ///< What it costs to start and end a unit.
+  int scouted_tiles;
+  Divisor merge_copies;  ///< Blocks of the merge kernel for each block here.
   float* parts;
+  ForwardArguments forward;
   TokenRows queries;
   NewTokens tokens;
+
+  WL_SHARED int head_of(const Segment& segment, int row) const { return segment.key_head * group.value + (segment.first_row + row) % group; }
+  WL_SHARED int query_of(const Segment& segment, int row) const { return (segment.first_row + row) / group; }
 };
+
+WL_SHARED int first_new_key(const Sequence& sequence) { return sequence.keys - sequence.queries; }
+
+WL_SHARED Token token_of(const Sequence& sequence, int query) {
+  const int start = first_new_key(sequence);
+  return {Token::kReal, sequence.batch, sequence.query_start + query, start, start + query, sequence.keys};
+}
 
 }  // namespace warploom::device

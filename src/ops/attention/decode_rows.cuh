@@ -14,7 +14,7 @@ namespace warploom::device {
 /// A tile of keys or values as the cache stores them.
 template <class Config, int kChannels, bool kQuantised = Config::kFormat != kPlain>
 struct StoredTile {
-  PaddedTile<typename Config::Element, Config::kBlockKeys, round_up(kChannels* code_bits(Config::kFormat) / 16, 16)>
+  PermutedTile<typename Config::Element, Config::kBlockKeys, round_up(kChannels* code_bits(Config::kFormat) / 16, 16)>
       rows;
 };
 
@@ -42,12 +42,13 @@ class DecodeRows {
     Pairs pairs[8 * kKeySteps + 4];  ///< With a spare chunk against bank conflicts.
   };
 
-  WL_DEVICE void begin(const ForwardArguments& args, const Segment& segment, int first_row) {
+  WL_DEVICE void begin(const DecodeArguments& decode, const Segment& segment, int first_row) {
+    const ForwardArguments& args = decode.forward;
     const Sequence& sequence = segment.sequence;
     WL_UNROLL for (int i = 0; i < 2; ++i) {
       // Spare rows repeat the last one.
-      const int row = segment.first_row + min(first_row + thread_column() + i, segment.rows - 1);
-      const int query = row / args.key_group, head = segment.key_head * args.key_group + row % args.key_group;
+      const int row = min(first_row + thread_column() + i, segment.rows - 1);
+      const int query = decode.query_of(segment, row), head = decode.head_of(segment, row);
       const KeyRange seen = visible_keys(args, sequence, query);
       Row& own = rows_[i];
       own.first_key = seen.begin;
@@ -73,7 +74,7 @@ class DecodeRows {
     float top[2] = {maximum_[0], maximum_[1]};
     WL_UNROLL for (int i = 0; i < 4 * kStrips; ++i) {
       float& score = scores[i / 4][i % 4];
-      score = score_of(args, rows_[i % 2], first_key + 8 * (i / 2) + lane_index() / 4, score);
+      score = score_of(args, rows_[i % 2], first_key + 8 * (i / 2) + lane_index() / 4, score * (1 / Codec::kUnit));
       top[i % 2] = fmaxf(top[i % 2], score);
     }
     if (__any_sync(~0U, top[0] > maximum_[0] || top[1] > maximum_[1])) raise_maximum(top, args.scalars.log2_unit);
@@ -99,7 +100,7 @@ class DecodeRows {
     WL_UNROLL for (int i = 0; i < 4 * kResults; ++i) {
       const int block = i / 4,
                 channel = block / kPairs * kStepChannels + i / 2 % 2 * 8 * kPairs + block % kPairs * 2 - first_channel;
-      if (channel >= 0 && channel < kWidth) out[thread_column() + i % 2][channel + own_channel] = result_[block][i % 4];
+      if (channel >= 0 && channel < kWidth) out[thread_column() + i % 2][channel + own_channel] = result_[block][i % 4] * (1 / Codec::kUnit);
     }
   }
 
@@ -143,7 +144,7 @@ class DecodeRows {
         u32 codes[4], operand[4];
         load_operand_step(codes, keys.rows, first + 16 * strip, 16 * step);
         WL_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
-          WL_UNROLL for (int i = 0; i < 4; ++i) operand[i] = Codec::pair(codes[i], pair, scales[2 * strip + i % 2]);
+          WL_UNROLL for (int i = 0; i < 4; ++i) operand[i] = Codec::scaled_pair(codes[i], pair, scales[2 * strip + i % 2]);
           ptx::mma<T>(chains[strip + (step * kPairs + pair) % kChains], operand, low.words[pair], high.words[pair]);
         }
       }
@@ -183,7 +184,7 @@ class DecodeRows {
       ptx::load_matrices_transposed(
           codes, shared_address(values.rows.chunk(first + lane % 8 + lane / 16 * 8, 16 * step + lane / 8 % 2 * 8)));
       WL_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
-        WL_UNROLL for (int i = 0; i < 4; ++i) operand[i] = Codec::pair(codes[i], pair, scales[i / 2]);
+        WL_UNROLL for (int i = 0; i < 4; ++i) operand[i] = Codec::scaled_pair(codes[i], pair, scales[i / 2]);
         ptx::mma<T>(result_[step * kPairs + pair], operand, early_weights, late_weights);
       }
     }

@@ -35,33 +35,33 @@ int slice_channels(const Traits& traits, int limit) {
   return round_up(divide_up(channels, divide_up(channels, limit)), traits.format == CacheFormat::plain ? 16 : 64);
 }
 
-KernelSource row_source(std::string_view name, std::string_view file, const Traits& traits) {
+KernelSource row_source(std::string_view name, std::string_view file, const Traits& traits, const TileShape& tile) {
   KernelSource source(name, file);
   return cache_ops::add_cache_config(source, traits)
       .type("Sink", traits.sink_type)
+      .constant("kBlockKeys", tile.keys)
+      .constant("kHasLeftWindow", traits.has_left_window)
+      .constant("kChunkedOutput", traits.chunked_output)
       .constant("kRagged", traits.ragged)
       .constant("kHasSinks", traits.has_sinks)
       .constant("kHasStatistics", traits.has_statistics);
 }
 
 KernelSource forward_source(std::string_view name, std::string_view file, const Traits& traits, const TileShape& tile) {
-  return row_source(name, file, traits)
+  return row_source(name, file, traits, tile)
       .type("Bias", traits.bias_type)
       .type("Slope", traits.slope_type)
       .type("Math", traits.element == f32 ? "PreciseMath" : "FastMath")
       .constant("kSliceChannels", tile.slice_channels)
-      .constant("kBlockKeys", tile.keys)
-      .constant("kHasLeftWindow", traits.has_left_window)
       .constant("kHasBias", traits.has_bias)
       .constant("kHasMask", traits.has_mask)
       .constant("kHasAlibi", traits.has_alibi)
-      .constant("kChunkedOutput", traits.chunked_output)
       .function(ExprProgram(score_body(traits)).device_function("score_rule"));
 }
 
 device::BatchLengths batch_lengths(const Problem& p) {
   return {length_source(p.queries), length_source(p.keys),    p.batch,
-          p.traits.paged() ? 1 : 0, p.traits.appends ? 1 : 0, p.decode_up_to};
+           p.decode_up_to};
 }
 
 device::ForwardArguments forward_arguments(const Problem& p, const GpuInfo& gpu, void* queue) {
@@ -104,8 +104,10 @@ std::int64_t tile_count(const Problem& problem, const TileShape& tile) {
          divide_up<int>(problem.traits.value_channels, tile.slice_channels);
 }
 
-KernelSource queue_source() {
-  return KernelSource("attention_queue", "ops/attention/queue_kernel.cuh").constant("kThreads", kQueueThreads);
+KernelSource queue_source(const Traits& traits) {
+  // Only what it reads, so that most plans share one.
+  return KernelSource("attention_queue", "ops/attention/queue_kernel.cuh").constant("kThreads", kQueueThreads).constant("kRagged", true).constant("kRaggedQueries", true)
+      .constant("kPageSize", traits.paged() ? 1 : 0).constant("kAppends", traits.appends);
 }
 
 std::size_t queue_bytes(const Problem& problem, const TileShape& tile) {

@@ -15,9 +15,9 @@ struct TileShape {
 /// The widest equal slices of at most `limit` channels.
 int slice_channels(const Traits& traits, int limit);
 
-/// The config fields that row_end.cuh reads.
-KernelSource row_source(std::string_view name, std::string_view file, const Traits& traits);
-/// With those that the loads, the scores and the epilogue read.
+/// The config fields that say which keys a row sees, and how it is written.
+KernelSource row_source(std::string_view name, std::string_view file, const Traits& traits, const TileShape& tile);
+/// With those of the score rule.
 KernelSource forward_source(std::string_view name, std::string_view file, const Traits& traits, const TileShape& tile);
 
 device::ForwardArguments forward_arguments(const Problem& problem, const GpuInfo& gpu, void* queue);
@@ -27,7 +27,7 @@ device::BatchLengths batch_lengths(const Problem& problem);
 /// Exact, or an upper bound if lengths live on the device.
 std::int64_t tile_count(const Problem& problem, const TileShape& tile);
 
-KernelSource queue_source();
+KernelSource queue_source(const Traits& traits);
 std::size_t queue_bytes(const Problem& problem, const TileShape& tile);
 void prepare_queue(const Kernel& kernel, const Problem& problem, const TileShape& tile, void* queue,
                    cuda::Stream stream);

@@ -68,7 +68,7 @@ class HopperLauncher final : public Launcher {
                 .constant("kProducerRegisters", kRegisters[key_load_][warpgroups_].producer)
                 .constant("kConsumerRegisters", kRegisters[key_load_][warpgroups_].consumer)
                 .constant("kSharedBytes", shared_bytes()),
-            queue_source()};
+            queue_source(traits_)};
   }
 
   std::size_t workspace_size(const Operation& operation) const override {

@@ -32,7 +32,9 @@ extern "C" __global__ void WL_KERNEL_NAME(const __grid_constant__ MergeArguments
       return partial;
     };
     Partial<kStep> total = load(args.first);
-    total.merge(load(args.second), kLog2E);
+    const Partial<kStep> second = load(args.second);
+    total.raise_maximum(fmaxf(total.maximum, second.maximum), kLog2E);
+    total.add(second, kLog2E);
     const float factor = total.sum == 0 ? 0 : ptx::reciprocal(total.sum);
     Elements result;
     WL_UNROLL for (int i = 0; i < kStep; ++i) result.values[i] = from_float<T>(total.values[i] * factor);

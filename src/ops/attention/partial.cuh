@@ -9,19 +9,25 @@ template <int kChannels>
 struct Partial {
   float maximum, sum, values[kChannels];
 
-  /// Both maxima are finite, or a NaN is meant to spread. A difference times `log2_unit` is a power of two.
-  WL_DEVICE void merge(const Partial& other, float log2_unit) {
-    const float top = fmaxf(maximum, other.maximum);
-    const float own = ptx::exp2((maximum - top) * log2_unit), theirs = ptx::exp2((other.maximum - top) * log2_unit);
+  /// Maxima are finite, and a difference between two times `log2_unit` is a power of two.
+  WL_DEVICE void raise_maximum(float top, float log2_unit) {
+    const float shrink = ptx::exp2((maximum - top) * log2_unit);
     maximum = top;
-    sum = fmaf(sum, own, other.sum * theirs);
-    WL_UNROLL for (int i = 0; i < kChannels; ++i) values[i] = fmaf(values[i], own, other.values[i] * theirs);
+    sum *= shrink;
+    WL_UNROLL for (int i = 0; i < kChannels; ++i) values[i] *= shrink;
   }
 
-  WL_DEVICE Partial from_lane_xor(int distance) const {
-    Partial other{__shfl_xor_sync(~0U, maximum, distance), __shfl_xor_sync(~0U, sum, distance)};
-    WL_UNROLL for (int i = 0; i < kChannels; ++i) other.values[i] = __shfl_xor_sync(~0U, values[i], distance);
-    return other;
+  /// The other's maximum is no larger.
+  WL_DEVICE void add(const Partial& other, float log2_unit) {
+    const float weight = ptx::exp2((other.maximum - maximum) * log2_unit);
+    sum = fmaf(other.sum, weight, sum);
+    WL_UNROLL for (int i = 0; i < kChannels; ++i) values[i] = fmaf(other.values[i], weight, values[i]);
+  }
+
+  /// The other lane has the same maximum.
+  WL_DEVICE void add_lane_xor(int distance) {
+    sum += __shfl_xor_sync(~0U, sum, distance);
+    WL_UNROLL for (int i = 0; i < kChannels; ++i) values[i] += __shfl_xor_sync(~0U, values[i], distance);
   }
 };
 

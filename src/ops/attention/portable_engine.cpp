@@ -30,7 +30,7 @@ class PortableLauncher final : public Launcher {
                             .constant("kStrips", strips_)
                             .constant("kAlignedQueries", traits_.aligned_queries)
                             .constant("kSharedBytes", shared_bytes())};
-    if (traits_.ragged) sources.push_back(queue_source());
+    if (traits_.ragged) sources.push_back(queue_source(traits_));
     return sources;
   }
 
@@ -48,9 +48,9 @@ class PortableLauncher final : public Launcher {
 
  private:
   int shared_bytes() const {
-    const auto row_bytes = [&](int channels) { return round_up(channels, 16) * size_of(traits_.element) + 16; };
+    const auto row_bytes = [&](int channels) { return round_up(channels, 16) * size_of(traits_.element); };
     return (16 * strips_ * warps_ + tile_.keys) * row_bytes(traits_.key_channels) +
-           tile_.keys * row_bytes(tile_.slice_channels);
+           tile_.keys * (row_bytes(tile_.slice_channels) + (traits_.element == f32 ? 16 : 0));
   }
 
   Traits traits_;

@@ -16,9 +16,9 @@ struct PortableForward {
   static constexpr int kRows = 16 * kStrips * Config::kWarps, kDepth = round_up(Config::kKeyChannels, 16);
 
   struct Shared {
-    PaddedTile<T, kRows, kDepth> q;
-    PaddedTile<T, kKeys, kDepth> k;
-    PaddedTile<T, kKeys, Config::kSliceChannels> v;
+    PermutedTile<T, kRows, kDepth> q;
+    PermutedTile<T, kKeys, kDepth> k;
+    Choose<kSame<T, float>, PaddedTile<T, kKeys, Config::kSliceChannels>, PermutedTile<T, kKeys, Config::kSliceChannels>> v;
   };
   static_assert(sizeof(Shared) == Config::kSharedBytes);
 

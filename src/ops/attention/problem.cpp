@@ -136,7 +136,8 @@ void set_traits(Traits& traits, const Problem& p, const AttentionOptions& option
   traits.has_left_window = options.window.left.has_value();
   traits.has_right_window = options.window.right || options.causal;
   traits.positive_scale = p.scale > 0;
-  traits.ragged = p.queries.lengths || p.queries.offsets || p.keys.lengths || p.keys.offsets;
+  traits.ragged_queries = p.queries.lengths || p.queries.offsets;
+  traits.ragged = traits.ragged_queries || p.keys.lengths || p.keys.offsets;
   traits.mappable_queries = traits.transforms_queries || fits_tensor_map(p.q);
   traits.aligned_queries = traits.mappable_queries || has_aligned_rows(p.q, 16);
   traits.mappable_keys =
@@ -161,6 +162,7 @@ Problem::Problem(const Tensor& out, const Tensor& q, const Tensor& k, const Tens
   traits.key_channels = static_cast<std::uint16_t>(k.size(-1));
   traits.value_channels = static_cast<std::uint16_t>(v.size(-1));
   traits.element = q.dtype();
+  traits.tokens.strided = q.stride(-1) != 1;
   traits.aligned = has_aligned_rows(k, 16) && has_aligned_rows(v, 16);
   check_options(check, out, q, options);
 }
@@ -215,10 +217,11 @@ std::string Problem::describe() const {
   note(traits.has_mask, "mask");
   note(traits.has_sinks, "sinks", name_of(traits.sink_type));
   note(traits.has_statistics, "statistics");
-  note(traits.ragged, "lengths on the device");
+  note(traits.ragged, traits.ragged_queries ? "query lengths on the device" : "lengths on the device");
+  note(traits.tokens.strided || traits.tokens.biased, "strided or biased tokens");
   note(!traits.positive_scale, "scale not positive");
   note(traits.appends, "append");
-  note(traits.rope.channels != 0, "rope");
+  note(traits.tokens.channels != 0, "rope");
   note(traits.transforms_queries, "steps on q");
   note(traits.batch_invariant, "batch invariant");
   note(!traits.equal_groups, "unequal head counts in k and v");

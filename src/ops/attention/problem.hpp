@@ -14,7 +14,7 @@ inline constexpr int kFewQueries = 16;
 
 /// What selects and specialises a kernel.
 struct Traits : cache_ops::CacheTraits {
-  device::RopeShape rope{};
+  device::TokenTraits tokens{};
   DType bias_type{}, slope_type{}, sink_type{};
   bool has_bias = false, has_mask = false, has_softcap = false, has_alibi = false, has_sinks = false;
   bool has_statistics = false, has_left_window = false, has_right_window = false;
@@ -25,7 +25,7 @@ struct Traits : cache_ops::CacheTraits {
   bool chunked_output = false;  ///< Rows of the output are whole, aligned 16-byte chunks of a 16-bit type.
   bool equal_groups = false;    ///< K and V have the same number of heads.
   bool appends = false, transforms_queries = false, batch_invariant = false;
-  bool unused = false;
+  bool ragged_queries = false;
 
   bool paged() const { return page_size != 0; }
 };

@@ -12,8 +12,9 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
     WL_KERNEL_NAME(const __grid_constant__ QueueArguments args) {
   ptx::wait_for_previous_kernel();
   const int thread = static_cast<int>(threadIdx.x);
-  const BatchEntries entries(args.lengths);
-  using Scan = BlockScan<int, Config::kThreads>;
+  using Block = ThreadGroup<Config::kThreads>;
+  const BatchEntries<Config, Block> entries(args.lengths);
+  using Scan = BlockScan<int, Block>;
   Scan scan(shared_memory<Scan::Shared>());
   auto* table = reinterpret_cast<Sequence*>(args.queue + 1);
   for (int first = 0; first < entries.count(); first += Config::kThreads) {

@@ -166,12 +166,12 @@ void attend_batch(const Problem& p) {
 }  // namespace
 
 void Problem::run_reference() const {
-  if (traits.appends) cache_ops::append_reference(traits, traits.rope, append_arguments());
+  if (traits.appends) cache_ops::append_reference(traits, traits.tokens, append_arguments());
   if (!traits.transforms_queries) return attend_batch(*this);
   // Queries are rounded after their steps, as they are on a GPU.
   std::vector<std::byte> buffer(rotated_query_bytes());
   const Problem rotated = with_rotated_queries(buffer.data());
-  rope_ops::rotate_reference(traits.element, traits.key_channels, traits.rope, traits.format == CacheFormat::int4,
+  rope_ops::rotate_reference(traits.element, traits.key_channels, traits.tokens, traits.format == CacheFormat::int4,
                              rotate_arguments(rotated.q));
   attend_batch(rotated);
 }

@@ -14,9 +14,9 @@ class TokenStepLauncher final : public Launcher {
 
   std::vector<KernelSource> sources() const override {
     std::vector<KernelSource> sources = forward_->sources();
-    if (traits_.appends) sources.push_back(cache_ops::append_source(traits_, traits_.rope));
+    if (traits_.appends) sources.push_back(cache_ops::append_source(traits_, traits_.tokens));
     if (traits_.transforms_queries) {
-      sources.push_back(rope_ops::rotate_source(traits_.element, traits_.key_channels, traits_.rope,
+      sources.push_back(rope_ops::rotate_source(traits_.element, traits_.key_channels, traits_.tokens,
                                                 traits_.format == CacheFormat::int4));
     }
     return sources;

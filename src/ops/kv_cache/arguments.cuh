@@ -18,7 +18,8 @@ struct Pool {
   i64 table_batch, table_column;
   int pages;
 
-  WL_SHARED bool has_page(i64 page) const { return page >= 0 && page < pages; }
+  template <class Index>
+  WL_SHARED bool has_page(Index page) const { return page >= 0 && page < pages; }
   WL_SHARED const int* table_entry(int sequence, int index) const {
     return table + sequence * table_batch + index * table_column;
   }
@@ -47,21 +48,22 @@ struct Destination {
 
 WL_SHARED Destination destination_of(const CacheArguments& cache, const NewTokens& tokens, int page_size,
                                      const Token& token) {
-  i64 key_page = 0, value_page = 0, place = token.position;
+  i64 key_page = 0, value_page = 0;
+  u32 slot = static_cast<u32>(token.position) % page_size;
   if (tokens.slots) {
-    place = tokens.slots.at(token.sequence, 0, token.row);
+    const i64 place = tokens.slots.at(token.sequence, 0, token.row);
     if (place < 0) return {place == -1 ? Destination::kSkip : Destination::kBad};
     key_page = value_page = place / page_size;
+    slot = static_cast<u32>(place % page_size);
   } else {
     if (token.start < 0) return {token.length == 0 ? Destination::kSkip : Destination::kBad};
-    if (tokens.read_only_lengths && token.position < tokens.read_only_lengths[token.sequence])
-      return {Destination::kSkip};
+    if (tokens.read_only_lengths && token.position < tokens.read_only_lengths[token.sequence]) return {Destination::kSkip};
     key_page = *cache.keys.table_entry(token.sequence, token.position / page_size);
     value_page = *cache.values.table_entry(token.sequence, token.position / page_size);
   }
   if (!cache.keys.has_page(key_page) || !cache.values.has_page(value_page)) return {Destination::kBad};
   return {Destination::kWrite, static_cast<int>(key_page), static_cast<int>(value_page),
-          static_cast<int>(place % page_size)};
+          static_cast<int>(slot)};
 }
 
 struct AppendArguments {

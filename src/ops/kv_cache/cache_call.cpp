@@ -87,14 +87,14 @@ device::NewTokens check_new_tokens(const Checker& check, const KVCache& cache, c
   return {.keys = rows("k", k, spec.head_dim), .values = v ? rows("v", *v, spec.value_dim) : device::TokenRows{}};
 }
 
-KernelSource append_source(const CacheTraits& traits, device::RopeShape rope) {
+KernelSource append_source(const CacheTraits& traits, device::TokenTraits rope) {
   KernelSource source("cache_append", "ops/kv_cache/append_kernel.cuh");
   return rope_ops::add_rope_config(add_cache_config(source, traits), rope);
 }
 
 void launch_append(const Kernel& kernel, const device::AppendArguments& arguments, Device device, cuda::Stream stream) {
   const std::int64_t tokens = std::int64_t{arguments.batch.entries} * arguments.batch.rows;
-  kernel.launch(warp_per_task(tokens * arguments.tokens.keys.heads, device), arguments, stream);
+  kernel.launch(warp_per_task(tokens * arguments.tokens.keys.heads, device, rope_ops::kRopeTableBytes), arguments, stream);
 }
 
 }  // namespace warploom::cache_ops

@@ -34,10 +34,10 @@ struct CheckedCache {
 device::NewTokens check_new_tokens(const Checker& check, const KVCache& cache, const Tensor& like, const Tensor& k,
                                    const std::optional<Tensor>& v);
 
-KernelSource append_source(const CacheTraits& traits, device::RopeShape rope);
+KernelSource append_source(const CacheTraits& traits, device::TokenTraits rope);
 void launch_append(const Kernel& kernel, const device::AppendArguments& arguments, Device device, cuda::Stream stream);
 
-void append_reference(const CacheTraits& traits, device::RopeShape rope, const device::AppendArguments& arguments);
+void append_reference(const CacheTraits& traits, device::TokenTraits rope, const device::AppendArguments& arguments);
 void gather_reference(const CacheTraits& traits, const device::GatherArguments& arguments);
 void copy_reference(const CacheTraits& traits, const device::CopyArguments& arguments);
 /// A row as attention multiplies it: rounded to the cache's type and, in 4 bits, with its outliers still spread.

@@ -13,44 +13,56 @@ struct Codec {
   static constexpr int kPairs = 16 / kBits;  ///< Of values in a word; also how many channels an element holds.
   static constexpr bool kQuantised = kFormat != kPlain, kBf16 = kSame<T, bf16>;
 
-  /// The parameters of the low and the high half of a word.
+  /// Decoding gives values times this. With that much room, a bfloat16 code needs no step to bring it into range:
+  /// read as a subnormal, it goes straight into the product with its scale.
+  static constexpr float kUnit = kQuantised && kBf16 ? 0x1p-64F : 1;
+
+  /// The parameters of the low and the high half of a word, ready for `scaled_pair`.
   struct Scales {
-    u32 scale, zero;
+    u32 scale, high_nibble_scale, zero;
   };
 
   static WL_DEVICE Scales scales(u32 low_parameters, u32 high_parameters) {
-    const u32 scale = __byte_perm(low_parameters, high_parameters, 0x5410);
-    constexpr u32 k64 = 0x42804280;  // Makes up for the unit of `integers`.
-    return {kBf16 && kFormat != kFp8 ? multiply_pairs<T>(scale, k64) : scale,
-            __byte_perm(low_parameters, high_parameters, 0x7632)};
+    const u32 scale = __byte_perm(low_parameters, high_parameters, 0x5410), zero = __byte_perm(low_parameters, high_parameters, 0x7632);
+    if constexpr (!kBf16) return {scale, scale, zero};
+    // A bfloat16 whose upper byte is zero equals its lower byte times 2^-133.
+    return {times_two_to(scale, kFormat == kFp8 ? 112 - 64 : 133 - 64), times_two_to(scale, 129 - 64), times_two_to(zero, -64)};
   }
 
-  static WL_DEVICE u32 pair(u32 word, int index, Scales scales) {
+  /// Two values times `kUnit`.
+  static WL_DEVICE u32 scaled_pair(u32 word, int index, Scales scales) {
     if constexpr (kFormat == kPlain) {
       return word;
     } else if constexpr (kFormat == kFp8) {
       // An E4M3 code, moved under a wider exponent, is its value / 2^8 in float16 and / 2^120 in bfloat16.
       const u32 top = index == 0 ? word << 8 : word;
-      const u32 widened = mask_and_set(top, 0x80008000, (top & 0x7f007f00) >> (kBf16 ? 4 : 1));
-      constexpr u32 kTwoTo112 = 0x77807780;
-      return multiply_pairs<T>(kBf16 ? multiply_pairs<T>(widened, kTwoTo112) : widened, scales.scale);
+      return multiply_pairs<T>(mask_and_set(top, 0x80008000, (top & 0x7f007f00) >> (kBf16 ? 4 : 1)), scales.scale);
     } else {
-      return fma_pairs<T>(integers(word, index), scales.scale, scales.zero);
+      const bool high_nibble = kFormat == kInt4 && index % 2 == 1;
+      const u32 bytes = index >= kPairs / 2 ? word >> 8 : word;
+      const u32 mask = kFormat == kInt8 ? 0x00ff00ff : high_nibble ? 0x00f000f0 : 0x000f000f;
+      // In float16, the last bit of 1024 is worth 1, and that of 64 a sixteenth.
+      const u32 offset = high_nibble ? 0x54005400 : 0x64006400;
+      const u32 codes = kBf16 ? bytes & mask : fma_pairs<T>(mask_and_set(bytes, mask, offset), 0x3c003c00, offset | 0x80008000);
+      return fma_pairs<T>(codes, high_nibble ? scales.high_nibble_scale : scales.scale, scales.zero);
     }
   }
 
+  static WL_DEVICE u32 pair(u32 word, int index, Scales scales) {
+    return kUnit == 1 ? scaled_pair(word, index, scales) : times_two_to(scaled_pair(word, index, scales), 64);
+  }
+
   /// A warp stores one row.
-  template <int kChannels>
+  template <bool kAligned, int kChannels>
   static WL_DEVICE void store(WarpRow<kChannels> row, T* codes, i64 stride, u32* parameters) {
     if constexpr (!kQuantised) {
-      row.store(codes, stride);
+      row.template store<kAligned>(codes, stride);
     } else {
       if constexpr (kFormat == kInt4) spread_outliers(row);
       const RowScale fit = fit_row(
-          kFormat, row, [](float x) { return to_float(from_float<T>(x)); }, kBf16 ? 0x1p-126F : 0x1p-24F,
-          kBf16 ? 0x1p127F : 0x1p15F);
+          kFormat, row, [](float x) { return to_float(from_float<T>(x)); }, kBf16);
       const auto code = [&](float x) {
-        return kFormat == kFp8 ? e4m3(x / fit.scale) : static_cast<u32>(fit.integer_code(kFormat, x));
+        return kFormat == kFp8 ? e4m3(x * fit.inverse) : static_cast<u32>(fit.integer_code(kFormat, x));
       };
       const int lane = lane_index();
       WL_UNROLL for (int block = 0; block < row.kBlocks; ++block) {
@@ -80,17 +92,7 @@ struct Codec {
   }
 
  private:
-  /// A pair of codes as exact numbers: the codes themselves in float16, and a 64th of them in bfloat16.
-  static WL_DEVICE u32 integers(u32 word, int index) {
-    const bool high_nibble = kFormat == kInt4 && index % 2 == 1;
-    const u32 bytes = index >= kPairs / 2 ? word >> 8 : word;
-    const u32 mask = kFormat == kInt8 ? 0x00ff00ff : high_nibble ? 0x00f000f0 : 0x000f000f;
-    // A bfloat16 whose upper byte is zero equals its lower byte times 2^-133.
-    if constexpr (kBf16) return multiply_pairs<T>(bytes & mask, high_nibble ? 0x7d007d00 : 0x7f007f00);
-    // The last bit of 1024 is worth 1, and that of 64 a sixteenth.
-    const u32 offset = high_nibble ? 0x54005400 : 0x64006400;
-    return fma_pairs<T>(mask_and_set(bytes, mask, offset), 0x3c003c00, offset | 0x80008000);
-  }
+  static WL_DEVICE u32 times_two_to(u32 bfloat_pair, int exponent) { return multiply_pairs<T>(bfloat_pair, (127 + exponent) * 0x00800080U); }
 
   /// The code of 256 x. Scaled down so, E4M3's subnormals are float's, and rounding is one addition.
   static WL_DEVICE u32 e4m3(float x) {

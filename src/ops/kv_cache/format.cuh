@@ -25,21 +25,23 @@ WL_SHARED constexpr int code_position(int format, int channel) {
 
 struct RowScale {
   float scale, zero;
+  float inverse = scale == 0 ? 0 : 1 / scale;
 
   WL_SHARED float integer_code(int format, float value) const {
-    return scale > 0 ? fminf(fmaxf(rintf((value - zero) / scale), 0), format == kInt4 ? 15 : 255) : 0;
+    return fminf(fmaxf(rintf((value - zero) * inverse), 0), format == kInt4 ? 15 : 255);
   }
 };
 
-/// Chooses a row's parameters. `Row` has WarpRow's `size` and `reduce`; `round` rounds to the cache's type, whose
-/// powers of two run from `smallest` to `largest`. A NaN or an infinity makes the whole row NaN.
+/// Chooses a row's parameters. `Row` has WarpRow's `size` and `reduce`; `round` rounds to the cache's type.
+/// A NaN, an infinity or a magnitude of 2^58 or more makes the whole row NaN; see `Codec::kUnit`.
 template <class Row, class Round>
-WL_SHARED RowScale fit_row(int format, const Row& row, const Round& round, float smallest, float largest) {
+WL_SHARED RowScale fit_row(int format, const Row& row, const Round& round, bool bfloat) {
+  const float smallest = bfloat ? 0x1p-126F : 0x1p-24F, largest = bfloat ? 0x1p127F : 0x1p15F;
   const auto add = [](float a, float b) { return a + b; };
   const auto lower = [](float a, float b) { return fminf(a, b); };
   const auto higher = [](float a, float b) { return fmaxf(a, b); };
   const float poison = row.reduce(
-      0, [](float total, float x) { return fmaf(x, 0, total); }, add);
+      0, [](float total, float x) { return fmaf(x * 0x1p70F, 0, total); }, add);
   const float low = row.reduce(0x1.fffffep127F, lower, lower), high = row.reduce(-0x1.fffffep127F, higher, higher);
   if (format == kFp8) {
     // E4M3 reaches 448, which is 1.75 * 256.
@@ -47,10 +49,9 @@ WL_SHARED RowScale fit_row(int format, const Row& row, const Round& round, float
     const float mantissa = frexpf(fmaxf(-low, high), &exponent);
     return {fminf(fmaxf(ldexpf(1, mantissa > 0.875F ? exponent : exponent - 1), smallest), largest) + poison, 0};
   }
-  RowScale fit{0, round(low)};
-  fit.scale = round(fmaxf(high - fit.zero, 0) / (format == kInt4 ? 15 : 255));
+  RowScale fit{round(fmaxf(high - round(low), 0) * (format == kInt4 ? 1.0F / 15 : 1.0F / 255)), round(low)};
   // Sixteen levels are too few to spend two on the extremes. Least squares moves them to where the values are.
-  for (int pass = 0; pass < (format == kInt4 ? 2 : 0); ++pass) {
+  WL_NO_UNROLL for (int pass = 0; pass < (format == kInt4 ? 2 : 0); ++pass) {
     const auto code = [&](float x) { return fit.integer_code(format, x); };
     const auto count = static_cast<float>(row.size());
     const float codes = row.reduce(
@@ -63,11 +64,12 @@ WL_SHARED RowScale fit_row(int format, const Row& row, const Round& round, float
         0, [&](float total, float x) { return fmaf(code(x), x - fit.zero, total); }, add);
     const float spread = fmaf(count, squares, -(codes * codes));
     if (spread > 0) {
-      fit.scale = round(fmaf(count, products, -(codes * values)) / spread);
-      fit.zero = round(fit.zero + fmaf(-fit.scale, codes, values) / count);
+      const float scale = round(fmaf(count, products, -(codes * values)) / spread);
+      fit = {scale, round(fmaf(fmaf(-scale, codes, values), 1 / count, fit.zero))};
     }
   }
-  return {fit.scale + poison, fit.zero};
+  fit.scale += poison;
+  return fit;
 }
 
 }  // namespace warploom::device

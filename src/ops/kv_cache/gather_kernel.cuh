@@ -23,7 +23,7 @@ WL_DEVICE void gather_row(const GatherArguments& args, const Pool& pool, const S
     if (bad) *args.cache.error_flag = 1;
     row.fill([&](int) { return bad ? not_a_number() : 0; });
   }
-  row.store(address_of<T>(out, sequence, head, position), out.column);
+  row.template store<false>(address_of<T>(out, sequence, head, position), out.column);
 }
 
 extern "C" __global__ void WL_KERNEL_NAME(const __grid_constant__ GatherArguments args) {

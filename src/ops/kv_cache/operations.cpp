@@ -18,13 +18,13 @@ class CacheOperation final : public SingleKernelOperation {
   /// What differs among the operations.
   struct Kind {
     const char* name;
-    KernelSource (*source)(const CacheTraits&);
+    KernelSource (*source)(const CacheTraits&, device::TokenTraits);
     void (*reference)(const CacheTraits&, const Arguments&);
   };
   static const Kind kKind;
 
-  CacheOperation(const KVCache& cache, const Arguments& arguments, std::int64_t tasks)
-      : device_(cache.keys().rows.device()), traits_(traits_of(cache)), arguments_(arguments), tasks_(tasks) {}
+  CacheOperation(const KVCache& cache, const Arguments& arguments, std::int64_t tasks, device::TokenTraits tokens = {})
+      : device_(cache.keys().rows.device()), traits_{traits_of(cache), tokens}, arguments_(arguments), tasks_(tasks) {}
 
   const Family& family() const override {
     static const Family family = family_named(kKind.name);
@@ -36,14 +36,17 @@ class CacheOperation final : public SingleKernelOperation {
   std::string describe() const override { return cache_ops::describe(traits_); }
   bool empty() const override { return tasks_ == 0; }
   void run_reference() const override { kKind.reference(traits_, arguments_); }
-  KernelSource source() const override { return kKind.source(traits_); }
+  KernelSource source() const override { return kKind.source(traits_, traits_.tokens); }
   void launch(const Kernel& kernel, cuda::Stream stream) const override {
-    kernel.launch(warp_per_task(tasks_, device_), arguments_, stream);
+    kernel.launch(warp_per_task(tasks_, device_, rope_ops::kRopeTableBytes), arguments_, stream);
   }
 
  private:
   Device device_;
-  CacheTraits traits_;
+  struct Traits : CacheTraits {
+    device::TokenTraits tokens;
+    std::uint16_t unused = 0;
+  } traits_;
   Arguments arguments_;
   std::int64_t tasks_;
 };
@@ -59,22 +62,25 @@ KernelSource cache_source(std::string_view name, std::string_view file, const Ca
 
 template <>
 const Append::Kind Append::kKind{
-    "KVCache.append", [](const CacheTraits& traits) { return append_source(traits, {}); },
+    "KVCache.append", append_source,
     [](const CacheTraits& traits, const auto& arguments) { append_reference(traits, {}, arguments); }};
 template <>
 const Gather::Kind Gather::kKind{
     "KVCache.gather",
-    [](const CacheTraits& traits) { return cache_source("cache_gather", "ops/kv_cache/gather_kernel.cuh", traits); },
+    [](const CacheTraits& traits, device::TokenTraits) { return cache_source("cache_gather", "ops/kv_cache/gather_kernel.cuh", traits); },
     gather_reference};
 template <>
 const Copy::Kind Copy::kKind{
     "KVCache.copy_pages",
-    [](const CacheTraits& traits) { return cache_source("cache_copy", "ops/kv_cache/copy_kernel.cuh", traits); },
+    [](const CacheTraits& traits, device::TokenTraits) { return cache_source("cache_copy", "ops/kv_cache/copy_kernel.cuh", traits); },
     copy_reference};
 
 void run_append(const KVCache& cache, const Tensor& k, device::AppendArguments arguments, Stream stream) {
   arguments.batch.error_flag = arguments.cache.error_flag = index_error_flag(k.device());
-  run_eagerly(Append(cache, arguments, k.element_count() / k.size(-1)), stream);
+  device::TokenTraits tokens{};
+  rope_ops::note_rows(tokens, arguments.tokens.keys);
+  rope_ops::note_rows(tokens, arguments.tokens.values);
+  run_eagerly(Append(cache, arguments, k.element_count() / k.size(-1), tokens), stream);
 }
 
 }  // namespace

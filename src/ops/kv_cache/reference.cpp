@@ -48,10 +48,9 @@ void store_row(const CacheTraits& traits, const Pool& pool, int page, int head, 
   LaneRow row{{values.begin(), values.end()}};
   if (format == device::kInt4) spread_outliers(row.values);
   const SmallFloat& type = number_format(traits);
-  const bool wide_range = traits.element == bf16;
   const device::RowScale fit = device::fit_row(
       format, row, [&](float x) { return static_cast<float>(type.decode(type.encode(x))); },
-      wide_range ? 0x1p-126F : 0x1p-24F, wide_range ? 0x1p127F : 0x1p15F);
+      traits.element == bf16);
   std::uint8_t* codes = element_at(pool.rows, traits.element, page, head, slot);
   std::memset(codes, 0, channels * device::code_bits(format) / 8);
   for (int c = 0; c < channels; ++c) {
@@ -90,7 +89,7 @@ std::vector<double> stored_row(const CacheTraits& traits, const Pool& pool, int 
   return row;
 }
 
-void append_reference(const CacheTraits& traits, device::RopeShape rope, const device::AppendArguments& arguments) {
+void append_reference(const CacheTraits& traits, device::TokenTraits rope, const device::AppendArguments& arguments) {
   const device::NewTokens& tokens = arguments.tokens;
   rope_ops::for_each_token(arguments.batch, [&](const device::Token& token) {
     if (token.state != device::Token::kReal) return;

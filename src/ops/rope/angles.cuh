@@ -5,11 +5,18 @@
 
 namespace warploom::device {
 
+inline constexpr double kTurn = 6.283185307179586;
+
 /// What specialises a kernel.
-struct RopeShape {
+struct TokenTraits {
   u16 channels, first_channel;  ///< No channels means no rotation.
   bool interleaved;
   bool base_varies;  ///< From sequence to sequence.
+  bool positioned;   ///< Positions are given.
+  /// Of the tensors of tokens, whether or not they are rotated.
+  bool biased;
+  bool strided;  ///< Some tensor's channels are not adjacent.
+  bool unused;
 };
 
 struct RopeArguments {
@@ -34,7 +41,7 @@ struct RopePair {
   float sign;
 };
 
-WL_SHARED RopePair pair_of(RopeShape shape, int channel) {
+WL_SHARED RopePair pair_of(TokenTraits shape, int channel) {
   const int within = channel - shape.first_channel, half = shape.channels / 2, gap = shape.interleaved ? 1 : half;
   if (within < 0 || within >= shape.channels) return {false, 0, channel, 0};
   const bool second = shape.interleaved ? within % 2 == 1 : within >= half;
@@ -42,7 +49,7 @@ WL_SHARED RopePair pair_of(RopeShape shape, int channel) {
           second ? 1.0F : -1.0F};
 }
 
-WL_SHARED double log2_base_for(const RopeArguments& rope, RopeShape shape, const Token& token) {
+WL_SHARED double log2_base_for(const RopeArguments& rope, TokenTraits shape, const Token& token) {
   if (!shape.base_varies) return rope.log2_base;
   if (rope.bases != nullptr) return log2(static_cast<double>(rope.bases[token.sequence * rope.bases_stride]));
   if (token.length <= rope.original_length) return rope.log2_base;
@@ -57,15 +64,18 @@ WL_SHARED int axis_of(const RopeArguments& rope, int pair) {
   return pair < 3 * (pair % 3 == 1 ? rope.sections[1] : rope.sections[2]) ? pair % 3 : 0;
 }
 
-/// From -pi to pi. Whole turns are dropped in double: a float is a tenth of a radian out by position one million.
-WL_SHARED double angle_of(const RopeArguments& rope, RopeShape shape, double log2_base, const Token& token, int pair) {
-  constexpr double kTurn = 6.283185307179586;
+/// In turns a position.
+WL_SHARED double frequency_of(const RopeArguments& rope, TokenTraits shape, double log2_base, int pair) {
   const double frequency = exp2(log2_base * (pair * (-2.0 / shape.channels))) * (1 / kTurn);
   const double ramp = rope.ramp + rope.ramp_per_pair * pair + rope.ramp_per_turn * frequency;
-  const i64 position =
-      rope.positions ? rope.positions.at(token.sequence, axis_of(rope, pair), token.row) : token.position;
-  const double turns = static_cast<double>(position) * frequency * (1 - rope.slowdown * fmin(fmax(ramp, 0.0), 1.0));
-  return (turns - rint(turns)) * (rope.backward != 0 ? -kTurn : kTurn);
+  return (rope.backward != 0 ? -frequency : frequency) * (1 - rope.slowdown * fmin(fmax(ramp, 0.0), 1.0));
+}
+
+/// From -pi to pi. Whole turns are dropped in double: a float is a tenth of a radian out by position one million.
+WL_SHARED double angle_of(const RopeArguments& rope, TokenTraits shape, double frequency, const Token& token, int pair) {
+  const double position = shape.positioned ? static_cast<double>(rope.positions.at(token.sequence, axis_of(rope, pair), token.row)) : token.position;
+  const double turns = position * frequency;
+  return (turns - rint(turns)) * kTurn;
 }
 
 /// The rows of one tensor of new tokens, with their bias.

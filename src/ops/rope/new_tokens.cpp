@@ -118,7 +118,7 @@ CheckedRope::CheckedRope(const Checker& check, const Rope& rope, const Tensor& t
                  rope.first_channel, tokens.size(-1));
   }
   shape = {static_cast<device::u16>(channels), static_cast<device::u16>(rope.first_channel), rope.interleaved,
-           rope.bases || rope.scaling == RopeScaling::dynamic};
+           rope.bases || rope.scaling == RopeScaling::dynamic, rope.positions.has_value()};
   set_scaling(check, rope, shape.channels, arguments);
 
   const bool sectioned = rope.sections != std::array{0, 0, 0};
@@ -140,14 +140,21 @@ CheckedRope::CheckedRope(const Checker& check, const Rope& rope, const Tensor& t
   }
 }
 
-KernelSource& add_rope_config(KernelSource& source, device::RopeShape shape) {
+void note_rows(device::TokenTraits& traits, const device::TokenRows& rows) {
+  const bool biased = rows.bias.column != 0 || rows.bias.data != nullptr;
+  traits.biased |= biased;
+  traits.strided |= rows.heads != 0 && (rows.rows.column != 1 || (biased && rows.bias.column != 1));
+}
+
+KernelSource& add_rope_config(KernelSource& source, device::TokenTraits shape) {
   return source.constant("kRopeChannels", shape.channels)
       .constant("kRopeFirstChannel", shape.first_channel)
       .constant("kRopeInterleaved", shape.interleaved)
-      .constant("kRopeBaseVaries", shape.base_varies);
+      .constant("kRopeBaseVaries", shape.base_varies)
+.constant("kRopePositioned", shape.positioned).constant("kBiasedTokens", shape.biased).constant("kStridedTokens", shape.strided);
 }
 
-KernelSource rotate_source(DType type, int channels, device::RopeShape shape, bool spread) {
+KernelSource rotate_source(DType type, int channels, device::TokenTraits shape, bool spread) {
   KernelSource source("rope", "ops/rope/rotate_kernel.cuh");
   return add_rope_config(source, shape)
       .type("Element", type)
@@ -157,7 +164,7 @@ KernelSource rotate_source(DType type, int channels, device::RopeShape shape, bo
 
 void launch_rotate(const Kernel& kernel, const device::RotateArguments& arguments, Device device, cuda::Stream stream) {
   const std::int64_t tokens = std::int64_t{arguments.tokens.entries} * arguments.tokens.rows;
-  kernel.launch(warp_per_task(tokens * divide_up(arguments.source.heads, device::kHeadsPerTask), device), arguments,
+  kernel.launch(warp_per_task(tokens * divide_up(arguments.source.heads, device::kHeadsPerTask), device, kRopeTableBytes), arguments,
                 stream);
 }
 

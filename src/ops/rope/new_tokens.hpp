@@ -15,6 +15,7 @@ namespace warploom::rope_ops {
 /// The most positions in a sequence, or tokens in a packed batch.
 inline constexpr int kMaxLength = (1 << 29) - 1024;
 inline constexpr int kMaxChannels = 576;
+inline constexpr int kRopeTableBytes = 4 * kMaxChannels + 8;
 
 /// Checks the type of the tensor that sets a call's type. Only the CPU has float64.
 void check_activation_type(const Checker& check, const char* name, const Tensor& tensor);
@@ -37,22 +38,24 @@ struct CheckedRope {
   CheckedRope() = default;
   CheckedRope(const Checker& check, const Rope& rope, const Tensor& tokens, int sequences);
 
-  device::RopeShape shape{};
+  device::TokenTraits shape{};
   device::RopeArguments arguments{};
 };
 
-KernelSource& add_rope_config(KernelSource& source, device::RopeShape shape);
+/// Adds what kernels must know of one tensor of tokens.
+void note_rows(device::TokenTraits& traits, const device::TokenRows& rows);
+KernelSource& add_rope_config(KernelSource& source, device::TokenTraits shape);
 
 /// `spread` adds the rotation that a 4-bit cache needs of its queries.
-KernelSource rotate_source(DType type, int channels, device::RopeShape shape, bool spread);
+KernelSource rotate_source(DType type, int channels, device::TokenTraits shape, bool spread);
 void launch_rotate(const Kernel& kernel, const device::RotateArguments& arguments, Device device, cuda::Stream stream);
 
 /// The CPU's `for_each_token`.
 void for_each_token(const device::TokenBatch& tokens, const std::function<void(const device::Token&)>& run);
 /// One head of a token, after its bias and the rotation. `shape` may have no channels.
-std::vector<double> transformed_row(DType type, int channels, const device::TokenRows& source, device::RopeShape shape,
+std::vector<double> transformed_row(DType type, int channels, const device::TokenRows& source, device::TokenTraits shape,
                                     const device::RopeArguments& rope, const device::Token& token, int head);
-void rotate_reference(DType type, int channels, device::RopeShape shape, bool spread,
+void rotate_reference(DType type, int channels, device::TokenTraits shape, bool spread,
                       const device::RotateArguments& arguments);
 
 }  // namespace warploom::rope_ops

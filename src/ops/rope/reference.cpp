@@ -30,7 +30,7 @@ void for_each_token(const device::TokenBatch& tokens, const std::function<void(c
   }
 }
 
-std::vector<double> transformed_row(DType type, int channels, const device::TokenRows& source, device::RopeShape shape,
+std::vector<double> transformed_row(DType type, int channels, const device::TokenRows& source, device::TokenTraits shape,
                                     const device::RopeArguments& rope, const Token& token, int head) {
   const Tensor values = row_of(source.rows, type, channels, token.sequence, head, token.row);
   const Tensor bias = row_of(source.bias, type, channels, 0, head, 0);
@@ -41,7 +41,7 @@ std::vector<double> transformed_row(DType type, int channels, const device::Toke
   for (int channel = 0; channel < channels; ++channel) {
     row[channel] = biased(channel);
     if (const device::RopePair pair = pair_of(shape, channel); pair.rotated) {
-      const double angle = angle_of(rope, shape, log2_base_for(rope, shape, token), token, pair.index);
+      const double angle = angle_of(rope, shape, frequency_of(rope, shape, log2_base_for(rope, shape, token), pair.index), token, pair.index);
       row[channel] =
           rope.magnitude * (row[channel] * std::cos(angle) + biased(pair.partner) * pair.sign * std::sin(angle));
     }
@@ -49,7 +49,7 @@ std::vector<double> transformed_row(DType type, int channels, const device::Toke
   return row;
 }
 
-void rotate_reference(DType type, int channels, device::RopeShape shape, bool spread,
+void rotate_reference(DType type, int channels, device::TokenTraits shape, bool spread,
                       const device::RotateArguments& arguments) {
   const int logn_length = arguments.rope.logn_length;
   for_each_token(arguments.tokens, [&](const Token& token) {

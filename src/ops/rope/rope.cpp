@@ -29,6 +29,7 @@ class RopeOperation final : public SingleKernelOperation {
                   {by_position(with_batch_axis(x, 4)), {}, static_cast<int>(x.size(-2))},
                   by_position(with_batch_axis(out, 4)),
                   checked.arguments};
+    traits_.shape.strided = x.stride(-1) != 1 || !has_aligned_rows(out, 2 * size_of(out.dtype()));
     arguments_.rope.backward = options.backward ? 1 : 0;
     if (!empty()) arguments_.tokens.error_flag = index_error_flag(device());
   }
@@ -55,7 +56,7 @@ class RopeOperation final : public SingleKernelOperation {
 
  private:
   struct {
-    device::RopeShape shape;
+    device::TokenTraits shape;
     std::uint16_t channels, type;
   } traits_{};
   Tensor out_;

@@ -7,23 +7,43 @@
 
 namespace warploom::device {
 
+template <class Config>
+WL_DEVICE constexpr TokenTraits token_traits() {
+  return {Config::kRopeChannels, Config::kRopeFirstChannel, Config::kRopeInterleaved, Config::kRopeBaseVaries, Config::kRopePositioned};
+}
+
 /// One head of one token, with its bias if it has one.
-template <class T>
-class BiasedRow {
+template <class Config>
+class TokenRow {
+  using T = typename Config::Element;
+
  public:
-  WL_DEVICE BiasedRow(const TokenRows& source, const Token& token, int head)
-      : source_(source),
-        row_(address_of<T>(source.rows, token.sequence, head, token.row)),
-        bias_(address_of<T>(source.bias, 0, head, 0)) {}
+  WL_DEVICE TokenRow(const TokenRows& source, const Token& token, int head)
+      : source_(source), row_(address_of<T>(source.rows, token.sequence, head, token.row)), bias_(address_of<T>(source.bias, 0, head, 0)) {}
 
   WL_DEVICE float operator()(int channel) const {
-    const float value = load_constant(row_ + channel * source_.rows.column);
-    return source_.bias.data == nullptr ? value : value + load_constant(bias_ + channel * source_.bias.column);
+    const float value = load_constant(row_ + channel * (Config::kStridedTokens ? source_.rows.column : 1));
+    if (!Config::kBiasedTokens || source_.bias.data == nullptr) return value;
+    return value + load_constant(bias_ + channel * (Config::kStridedTokens ? source_.bias.column : 1));
   }
 
  private:
   const TokenRows& source_;
   const T *row_, *bias_;
+};
+
+/// The frequencies, in shared memory, unless each sequence has its own.
+template <class Config>
+struct RopeTable {
+  static constexpr int kPairs = Config::kRopeBaseVaries ? 0 : Config::kRopeChannels / 2;
+  double frequencies[kPairs + 1];
+
+  /// By the block's first `threads`. A barrier must follow.
+  WL_DEVICE void fill(const RopeArguments& rope, int threads) {
+    WL_NO_UNROLL for (int pair = static_cast<int>(threadIdx.x); pair < kPairs; pair += threads) {
+      frequencies[pair] = frequency_of(rope, token_traits<Config>(), rope.log2_base, pair);
+    }
+  }
 };
 
 /// One token's rotation, for a warp.
@@ -32,34 +52,29 @@ class Rotary {
  public:
   using Row = WarpRow<Config::kKeyChannels>;
 
-  WL_DEVICE Rotary(const RopeArguments& rope, const Token& token) {
+  WL_DEVICE Rotary(const RopeArguments& rope, const RopeTable<Config>& table, const Token& token) {
     const double log2_base = log2_base_for(rope, shape(), token);
     WL_UNROLL for (int i = 0; i < Row::kCount; ++i) {
       if (!may_rotate(i)) continue;
       const RopePair pair = pair_of(shape(), Row::channel_of(i));
-      const auto angle = static_cast<float>(angle_of(rope, shape(), log2_base, token, pair.index));
-      cosines_[i] = pair.rotated ? rope.magnitude * ptx::cos(angle) : 1;
+      const double frequency = Config::kRopeBaseVaries ? frequency_of(rope, shape(), log2_base, pair.index) : table.frequencies[pair.index];
+      const auto angle = static_cast<float>(angle_of(rope, shape(), frequency, token, pair.index));
+      cosines_[i] = rope.magnitude * ptx::cos(angle);
       sines_[i] = rope.magnitude * pair.sign * ptx::sin(angle);
     }
   }
 
-  /// A partner is read again from memory: it is in L1, and may belong to any lane.
-  template <class Value>
-  WL_DEVICE Row apply(const Value& value) const {
-    Row row;
-    row.fill(value);
+  /// `row` was filled from `source`. A partner is read from there again: it is in L1, and may belong to any lane.
+  WL_DEVICE void apply(Row& row, const TokenRow<Config>& source) const {
     WL_UNROLL for (int i = 0; i < Row::kCount; ++i) {
       if (!may_rotate(i)) continue;
       const RopePair pair = pair_of(shape(), Row::channel_of(i));
-      if (pair.rotated) row.values[i] = fmaf(value(pair.partner), sines_[i], row.values[i] * cosines_[i]);
+      if (pair.rotated) row.values[i] = fmaf(source(pair.partner), sines_[i], row.values[i] * cosines_[i]);
     }
-    return row;
   }
 
  private:
-  static WL_DEVICE constexpr RopeShape shape() {
-    return {Config::kRopeChannels, Config::kRopeFirstChannel, Config::kRopeInterleaved, Config::kRopeBaseVaries};
-  }
+  static WL_DEVICE constexpr TokenTraits shape() { return token_traits<Config>(); }
 
   static WL_DEVICE constexpr bool may_rotate(int i) {
     return i / 2 * 64 < shape().first_channel + shape().channels && i / 2 * 64 + 64 > shape().first_channel;
@@ -79,7 +94,7 @@ template <class Run>
 WL_DEVICE void for_each_token(const TokenBatch& batch, int heads, int heads_per_task, const Run& run) {
   ptx::wait_for_previous_kernel();
   bool disordered = false;
-  for (int sequence = static_cast<int>(threadIdx.x); batch.offsets && sequence < batch.sequences;
+  WL_NO_UNROLL for (int sequence = static_cast<int>(threadIdx.x); batch.offsets && sequence < batch.sequences;
        sequence += blockDim.x) {
     disordered |= !offsets_in_order(batch, sequence);
   }

@@ -46,6 +46,7 @@ Action floating(Statement& s, Type type, Formula formula) {
       w[r.d][lane] = as_bits(saturate ? std::fmin(std::fmax(result, 0.0F), 1.0F) : ftz ? flush(result) : result);
     });
   }
+  s.take("ftz");  // Only the first guess of a reciprocal has it.
   return per_lane([=](Warp& w, int lane) {
     u64 packed = 0;
     for (int i = 0; i < type.count; ++i) {

@@ -119,6 +119,7 @@ const InstructionFamily kFamily{
     {"mbarrier.init", init_mbarrier},
     {"mbarrier.arrive", arrive_on_mbarrier},
     {"mbarrier.try_wait.parity", wait_on_mbarrier},
+    {"mbarrier.test_wait.parity", wait_on_mbarrier},
     {"fence.proxy.async", fence_async_proxy},
     {"fence", fence_memory},
     {"membar", fence_memory},

@@ -10,10 +10,10 @@ namespace {
 using Proxy = SharedMemory::Proxy;
 
 Action copy_chunk(Statement& s) {
-  s.ignore({"cg", "ca", "shared", "global", "L2::128B"});
+  s.ignore({"cg", "ca", "shared", "global", "L2::128B", "L2::cache_hint"});
   const auto bytes = static_cast<u32>(s.operands.at(2).offset);
   return per_lane(
-      [=, to = s.operands[0], from = s.operands[1], wanted = s.operands.back().registers[0]](Warp& w, int lane) {
+      [=, to = s.operands[0], from = s.operands[1], wanted = s.operands[s.operands.size() > 3 ? 3 : 2].registers[0]](Warp& w, int lane) {
         const auto destination = static_cast<u32>(w.address(to, lane)), count = static_cast<u32>(w[wanted][lane]);
         require(count <= bytes, "cp.async reads {} bytes for a copy of {}", count, bytes);
         const u8* source = count == 0 ? nullptr : w.global(w.address(from, lane), count, bytes);
@@ -32,6 +32,19 @@ Action commit_chunks(Statement& s) {
 
 Action wait_for_chunks(Statement& s) {
   return whole_warp(s, [pending = s.operands.at(0).offset](Warp& w) { w.copies.finish_all_but(pending); });
+}
+
+/// Like a bulk copy, the lane's copies so far land only once someone waits for the barrier.
+Action hold_barrier_for_chunks(Statement& s) {
+  s.ignore({"shared::cta", "b64"});
+  return per_lane([address = s.operands.at(0)](Warp& w, int lane) {
+    Mbarrier& barrier = w.block->mbarrier(w.address(address, lane));
+    ++barrier.pending;
+    w.block->cluster->copies.push_back({&barrier, [&w, &barrier, started = w.copies.added()] {
+                                          w.copies.finish_first(started);
+                                          barrier.update(1, 0);
+                                        }});
+  });
 }
 
 /// `read` gives the bytes in the order in which they lie before the swizzle.
@@ -100,7 +113,7 @@ Action prefetch(Statement& s) {
 const InstructionFamily kFamily{
     {"cp.async", copy_chunk},      {"cp.async.commit_group", commit_chunks}, {"cp.async.wait_group", wait_for_chunks},
     {"cp.async.bulk", copy_bytes}, {"cp.async.bulk.tensor", copy_box},       {"cp.async.bulk.prefetch", prefetch},
-    {"prefetch", prefetch},
+    {"prefetch", prefetch}, {"createpolicy", prefetch}, {"cp.async.mbarrier.arrive", hold_barrier_for_chunks},
 };
 
 }  // namespace

@@ -18,7 +18,7 @@ Space take_space(Statement& s) {
   return name == "global" ? Space::global : name == "local" ? Space::local : Space::parameter;
 }
 
-u8* locate(Warp& warp, int lane, Space space, u64 address, u32 bytes, bool writing) {
+u8* locate(Warp& warp, int lane, Space space, u64 address, u32 bytes, bool writing, bool may_be_early = false) {
   if (space == Space::generic) {
     const u64 window = address >> 56 << 56;
     space = window == kSharedWindow ? Space::shared : window == kLocalWindow ? Space::local : Space::global;
@@ -32,7 +32,7 @@ u8* locate(Warp& warp, int lane, Space space, u64 address, u32 bytes, bool writi
       require(address + bytes <= warp.local.size() / 32 && address % bytes == 0, "bad access to local memory at {}",
               address);
       return &warp.local[warp.local.size() / 32 * lane + address];
-    default: return warp.global(address, bytes, bytes);
+    default: return warp.global(address, bytes, bytes, may_be_early);
   }
 }
 
@@ -42,11 +42,13 @@ void ignore_ordering(Statement& s) {
 
 template <bool kStore>
 Action transfer(Statement& s) {
+  // A relaxed load accepts a stale value, so it need not wait for the previous kernel.
+  const bool may_be_early = !kStore && s.take("relaxed");
   ignore_ordering(s);
   const Operand address = s.operands.at(kStore ? 0 : 1);
   const std::vector<int> values = s.operands.at(kStore ? 1 : 0).registers;
   return per_lane([=, space = take_space(s), type = s.take_type()](Warp& w, int lane) {
-    u8* memory = locate(w, lane, space, w.address(address, lane), type.bytes() * values.size(), kStore);
+    u8* memory = locate(w, lane, space, w.address(address, lane), type.bytes() * values.size(), kStore, may_be_early);
     for (const int reg : values) {
       u64& value = w[reg][lane];
       std::memcpy(kStore ? static_cast<void*>(memory) : &value, kStore ? static_cast<void*>(&value) : memory,
