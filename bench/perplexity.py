@@ -42,7 +42,9 @@ def perplexity(model: Any, windows: Any, attend: Callable[..., Any]) -> float:
     AttentionInterface.register("measured", forward)
     model.set_attn_implementation("measured")
     with torch.no_grad():
-        return math.exp(sum(float(model(x[None], labels=x[None], use_cache=False).loss) for x in windows) / len(windows))
+        return math.exp(
+            sum(float(model(x[None], labels=x[None], use_cache=False).loss) for x in windows) / len(windows)
+        )
 
 
 def main() -> None:
@@ -53,7 +55,9 @@ def main() -> None:
     arguments = parser.parse_args()
     data = arguments.text.read_bytes()
     text = (gzip.decompress(data) if arguments.text.suffix in (".gz", ".dz") else data).decode("utf-8-sig")
-    tokens = AutoTokenizer.from_pretrained(MODEL)(" ".join(text.split()), return_tensors="pt", verbose=False).input_ids[0]
+    tokens = AutoTokenizer.from_pretrained(MODEL)(" ".join(text.split()), return_tensors="pt", verbose=False).input_ids[
+        0
+    ]
     if not 0 < arguments.windows <= len(tokens) // 1024:
         parser.error(f"--windows is {arguments.windows}; the text has room for {len(tokens) // 1024}")
     windows = tokens.unfold(0, 1024, len(tokens) // arguments.windows).to(arguments.device)[: arguments.windows]

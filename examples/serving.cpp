@@ -16,12 +16,14 @@ int main() try {
     return wl::Array(wl::i32, shape, values, device);
   };
 
-  const wl::CacheSpec spec{.page_size = 64, .kv_heads = kKeyHeads, .head_dim = kChannels, .format = wl::CacheFormat::int4};
+  const wl::CacheSpec spec{
+      .page_size = 64, .kv_heads = kKeyHeads, .head_dim = kChannels, .format = wl::CacheFormat::int4};
   const wl::Array storage(wl::u8, {4, spec.page_bytes()}, device), pages = integers({1, 2}, {3, 1});
   const wl::KVCache cache(storage, spec);
   const wl::Rope rope{.base = 500'000};
 
-  const wl::Array q = tokens(kPrompt + 1, kHeads), k = tokens(kPrompt + 1, kKeyHeads), v = tokens(kPrompt + 1, kKeyHeads);
+  const wl::Array q = tokens(kPrompt + 1, kHeads), k = tokens(kPrompt + 1, kKeyHeads),
+                  v = tokens(kPrompt + 1, kKeyHeads);
   const wl::Array out(wl::bf16, q.shape(), device);
   const wl::Array prompt_length = integers({1}, {kPrompt}), full_length = integers({1}, {kPrompt + 1});
   const auto step = [&](int begin, int end, const wl::Tensor& length) {
@@ -39,7 +41,8 @@ int main() try {
   double error = 0;
   for (std::size_t i = 0; i < got.size(); ++i) error = std::hypot(error, got[i] - want[i]);
   error /= std::sqrt(static_cast<double>(got.size()));
-  std::printf("Served %d tokens from a 4-bit cache on %s; RMS error %.1e\n", kPrompt + 1, to_string(device).c_str(), error);
+  std::printf("Served %d tokens from a 4-bit cache on %s; RMS error %.1e\n", kPrompt + 1, to_string(device).c_str(),
+              error);
   return error < 5e-3 ? 0 : 1;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -40,7 +40,6 @@ WL_DEVICE int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / 
 
 WL_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
-
 /// The block's dynamic shared memory, laid out as `Layout`.
 template <class Layout>
 WL_DEVICE Layout& shared_memory() {

@@ -20,7 +20,9 @@ struct Divisor {
     return static_cast<int>((high + number) >> divisor.shift);
   }
 
-  friend WL_SHARED int operator%(int number, const Divisor& divisor) { return number - number / divisor * divisor.value; }
+  friend WL_SHARED int operator%(int number, const Divisor& divisor) {
+    return number - number / divisor * divisor.value;
+  }
 };
 
 }  // namespace warploom::device

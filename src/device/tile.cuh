@@ -95,7 +95,8 @@ WL_DEVICE void start_tile_copy(Tile& tile, const MatrixView<typename Tile::Eleme
     _Pragma("unroll 8") for (int i = thread; i < Tile::kRows * Tile::kColumns; i += kThreads) {
       const int row = i / Tile::kColumns, column = i % Tile::kColumns;
       const bool inside = row < source.rows && column < source.columns;
-      reinterpret_cast<T*>(tile.chunk(row, column - column % Tile::kChunkColumns))[column % Tile::kChunkColumns] = inside ? source.data[row * source.row_stride + column * source.column_stride] : T{};
+      reinterpret_cast<T*>(tile.chunk(row, column - column % Tile::kChunkColumns))[column % Tile::kChunkColumns] =
+          inside ? source.data[row * source.row_stride + column * source.column_stride] : T{};
     }
   }
   ptx::commit_copies();

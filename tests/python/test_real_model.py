@@ -33,7 +33,9 @@ def test_the_cpu_quantises_and_attends_as_the_gpu_does(format):
         cache.storage.zero_()
         table, lengths = torch.arange(16, device=device).int()[None], torch.tensor([1000], device=device).int()
         prefill = warploom.paged_attention(q, cache, table, lengths, k=k, v=v)
-        results.append([x.cpu() for x in (cache.storage, prefill, warploom.paged_attention(q[:, -4:], cache, table, lengths))])
+        results.append(
+            [x.cpu() for x in (cache.storage, prefill, warploom.paged_attention(q[:, -4:], cache, table, lengths))]
+        )
     (cpu_bytes, *cpu), (gpu_bytes, *gpu) = results
     assert torch.equal(cpu_bytes, gpu_bytes)
     for got, want in zip(gpu, cpu, strict=True):

@@ -22,7 +22,9 @@ def shuffled_table(batch, pages, device):
 
 def turned(x, base=10000.0):
     half = x.size(-1) // 2
-    angles = torch.arange(x.size(1), device=x.device)[:, None, None] * base ** (-torch.arange(half, device=x.device).double() / half)
+    angles = torch.arange(x.size(1), device=x.device)[:, None, None] * base ** (
+        -torch.arange(half, device=x.device).double() / half
+    )
     pairs = torch.complex(*x.double().chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
     return torch.cat([pairs.real, pairs.imag], -1)
 
@@ -33,7 +35,17 @@ def test_chunked_prefill_then_decode_equals_causal_attention(device, format, tol
     biases = {name: x[0, 0] / 4 for name, x in (("q_bias", q), ("k_bias", k), ("v_bias", v))}
     cache, table = KVCache(14, 16, 2, 64, dtype=q.dtype, format=format, device=device), shuffled_table(2, 7, device)
     outputs = [
-        warploom.paged_attention(q[:, a:b], cache, table, ints([b, b], device), k=k[:, a:b], v=v[:, a:b], rope=Rope(), logn_length=50, **biases)
+        warploom.paged_attention(
+            q[:, a:b],
+            cache,
+            table,
+            ints([b, b], device),
+            k=k[:, a:b],
+            v=v[:, a:b],
+            rope=Rope(),
+            logn_length=50,
+            **biases,
+        )
         for a, b in [(0, 60), (60, 95), (95, 99), (99, 100)]
     ]
     q, k, v = (x.double() + bias for x, bias in zip((q, k, v), biases.values(), strict=True))
@@ -46,7 +58,9 @@ def test_pools_that_exist_already(device, layout):
     both = torch.randn(12, 2, 8, 3, 64, device=device, dtype=torch.bfloat16)
     tables, q = (shuffled_table(2, 6, device), shuffled_table(2, 6, device)), both[:2, 0, :1].repeat(1, 1, 2, 1)
     pools = (both.transpose(2, 3).contiguous() if layout == "HND" else both).unbind(1)
-    out, lse = warploom.paged_attention(q, KVCache.from_pools(*pools, layout=layout), tables, ints([45, 45], device), return_lse=True)
+    out, lse = warploom.paged_attention(
+        q, KVCache.from_pools(*pools, layout=layout), tables, ints([45, 45], device), return_lse=True
+    )
     k, v = (both[table.long(), side].flatten(1, 2)[:, :45] for side, table in enumerate(tables))
     want, want_lse = plain_attention(q, k, v)
     assert_rows_close(out, want)
@@ -72,9 +86,18 @@ def test_write_copy_gather_and_merge(device):
     [
         ({"rope_type": "linear", "factor": 4.0}, {"scaling": "linear", "factor": 4}),
         ({"rope_type": "dynamic", "factor": 2.0}, {"scaling": "dynamic", "factor": 2, "original_length": 128}),
-        ({"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}, {"scaling": "yarn", "factor": 8, "original_length": 16}),
         (
-            {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64},
+            {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16},
+            {"scaling": "yarn", "factor": 8, "original_length": 16},
+        ),
+        (
+            {
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 64,
+            },
             {"scaling": "llama3", "factor": 8, "original_length": 64},
         ),
     ],
@@ -82,10 +105,14 @@ def test_write_copy_gather_and_merge(device):
 def test_rope_scalings_match_transformers(parameters, rope):
     from transformers.models.llama import modeling_llama as llama
 
-    config = llama.LlamaConfig(head_dim=64, max_position_embeddings=128, rope_parameters={"rope_theta": 5e4, **parameters})
+    config = llama.LlamaConfig(
+        head_dim=64, max_position_embeddings=128, rope_parameters={"rope_theta": 5e4, **parameters}
+    )
     x = torch.randn(1, 300, 2, 64)
     cos, sin = llama.LlamaRotaryEmbedding(config)(x, torch.arange(300)[None])
-    assert_rows_close(warploom.apply_rope(x, Rope(base=5e4, **rope)), llama.apply_rotary_pos_emb(x, x, cos, sin, 2)[0].double(), 1e-4)
+    assert_rows_close(
+        warploom.apply_rope(x, Rope(base=5e4, **rope)), llama.apply_rotary_pos_emb(x, x, cos, sin, 2)[0].double(), 1e-4
+    )
 
 
 @pytest.mark.parametrize(("interleaved", "axes"), [(False, [0, 0, 0, 0, 1, 1, 2, 2]), (True, [0, 1, 2, 0, 1, 2, 0, 0])])
@@ -120,8 +147,14 @@ def test_a_step_compiles_with_no_graph_break(device):
 
 @needs_gpu
 def test_one_graph_serves_changing_lengths():
-    cache, table = KVCache(400, 64, 2, 128, dtype=torch.bfloat16, format="int8", device="cuda"), shuffled_table(4, 100, "cuda")
-    history, q = torch.randn(4, 6400, 2, 128, device="cuda").bfloat16(), torch.randn(4, 1, 8, 128, device="cuda").bfloat16()
+    cache, table = (
+        KVCache(400, 64, 2, 128, dtype=torch.bfloat16, format="int8", device="cuda"),
+        shuffled_table(4, 100, "cuda"),
+    )
+    history, q = (
+        torch.randn(4, 6400, 2, 128, device="cuda").bfloat16(),
+        torch.randn(4, 1, 8, 128, device="cuda").bfloat16(),
+    )
     lengths, graph = ints([0] * 4, "cuda"), torch.cuda.CUDAGraph()
     cache.append(history, history, table, lengths)
     with torch.cuda.graph(graph):
@@ -130,7 +163,12 @@ def test_one_graph_serves_changing_lengths():
         lengths.copy_(ints(values, "cuda"))
         graph.replay()
         assert torch.equal(out, warploom.paged_attention(q, cache, table, lengths))
-        assert_rows_close(out, warploom.attention(q.float(), *(x.float() for x in cache.gather(table, lengths)), kv_lengths=lengths).double())
+        assert_rows_close(
+            out,
+            warploom.attention(
+                q.float(), *(x.float() for x in cache.gather(table, lengths)), kv_lengths=lengths
+            ).double(),
+        )
 
 
 def test_numpy_and_bad_arguments():

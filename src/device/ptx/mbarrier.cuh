@@ -44,8 +44,8 @@ class Barrier {
 #else
 #define WL_WAIT "test_wait"
 #endif
-    asm volatile("{.reg .pred p; again: mbarrier." WL_WAIT ".parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(
-                     shared_address(this)),
+    asm volatile("{.reg .pred p; again: mbarrier." WL_WAIT
+                 ".parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(shared_address(this)),
                  "r"(parity)
                  : "memory");
 #undef WL_WAIT

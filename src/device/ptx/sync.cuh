@@ -15,7 +15,10 @@ WL_DEVICE void named_barrier_arrive(int id, int threads) {
 
 WL_DEVICE bool named_barrier_any(int id, int threads, bool condition) {
   u32 any;
-  asm volatile("{.reg .pred p, q; setp.ne.u32 p, %3, 0; bar.red.or.pred q, %1, %2, p; selp.u32 %0, 1, 0, q;}" : "=r"(any) : "r"(id), "r"(threads), "r"(int{condition}) : "memory");
+  asm volatile("{.reg .pred p, q; setp.ne.u32 p, %3, 0; bar.red.or.pred q, %1, %2, p; selp.u32 %0, 1, 0, q;}"
+               : "=r"(any)
+               : "r"(id), "r"(threads), "r"(int{condition})
+               : "memory");
   return any != 0;
 }
 
@@ -58,7 +61,8 @@ WL_DEVICE void let_next_kernel_start() {
 #endif
 }
 
-/// The one read that may come before `wait_for_previous_kernel`. Its value may be stale, but it leaves nothing stale in L1.
+/// The one read that may come before `wait_for_previous_kernel`. Its value may be stale, but it leaves nothing stale in
+/// L1.
 WL_DEVICE int load_early(const int* address) {
   int value;
   asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address));

@@ -43,7 +43,9 @@ struct DecodeArguments {
   TokenRows queries;
   NewTokens tokens;
 
-  WL_SHARED int head_of(const Segment& segment, int row) const { return segment.key_head * group.value + (segment.first_row + row) % group; }
+  WL_SHARED int head_of(const Segment& segment, int row) const {
+    return segment.key_head * group.value + (segment.first_row + row) % group;
+  }
   WL_SHARED int query_of(const Segment& segment, int row) const { return (segment.first_row + row) / group; }
 };
 

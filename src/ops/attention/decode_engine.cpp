@@ -39,7 +39,9 @@ class DecodeLauncher final : public Launcher {
     KernelSource decode = forward_source("attention_decode", "ops/attention/decode_kernel.cuh", traits_, tile_);
     KernelSource merge = row_source("attention_decode_merge", "ops/attention/decode_merge_kernel.cuh", traits_, tile_);
     for (KernelSource* source : {&decode, &merge}) {
-      source->constant("kRaggedQueries", traits_.ragged_queries).constant("kAppends", traits_.appends).constant("kBatchInvariant", traits_.batch_invariant);
+      source->constant("kRaggedQueries", traits_.ragged_queries)
+          .constant("kAppends", traits_.appends)
+          .constant("kBatchInvariant", traits_.batch_invariant);
     }
     rope_ops::add_rope_config(decode, traits_.tokens)
         .constant("kStages", stages_)
@@ -59,7 +61,8 @@ class DecodeLauncher final : public Launcher {
     const Problem& problem = as_problem(operation);
     const Grid grid = grid_for(problem);
     // Enough threads for a unit in two parts to take one round.
-    const int merge_copies = std::min(divide_up(grid.rows * traits_.value_channels, 8 * device::kMergeThreadsPerSlot), traits_.batch_invariant ? 1 : 8);
+    const int merge_copies = std::min(divide_up(grid.rows * traits_.value_channels, 8 * device::kMergeThreadsPerSlot),
+                                      traits_.batch_invariant ? 1 : 8);
     device::DecodeArguments arguments{.lengths = batch_lengths(problem),
                                       .key_heads = static_cast<int>(problem.k.size(2)),
                                       .group = Divisor::of(static_cast<int>(problem.heads / problem.k.size(2))),
@@ -70,12 +73,13 @@ class DecodeLauncher final : public Launcher {
                                       // One warp would take too long over the lengths of a large batch.
                                       .scouted_tiles = problem.batch <= kMostScoutedEntries ? scouted_tiles_ : 0,
                                       .merge_copies = Divisor::of(merge_copies),
-.parts = static_cast<float*>(workspace),
+                                      .parts = static_cast<float*>(workspace),
                                       .forward = forward_arguments(problem, gpu_, nullptr)};
     arguments.queries = problem.steps ? problem.steps->queries : device::TokenRows{arguments.forward.q};
     if (problem.steps) arguments.tokens = problem.steps->keys_and_values;
     kernels[0].launch({grid.blocks, device::kDecodeThreads, shared_bytes(grid.rows)}, arguments, stream);
-    if (grid.slots > 0) kernels[1].launch({grid.blocks * merge_copies, 2 * device::kMergeThreadsPerSlot, 64}, arguments, stream);
+    if (grid.slots > 0)
+      kernels[1].launch({grid.blocks * merge_copies, 2 * device::kMergeThreadsPerSlot, 64}, arguments, stream);
   }
 
  private:
@@ -98,21 +102,31 @@ class DecodeLauncher final : public Launcher {
     const std::int64_t passes = divide_up(rows, pass_rows);
     // Steps are counted in 32 bits. There are fewer than 2^31 rows, so one step a unit always fits.
     const std::int64_t all_rows = group * problem.queries.capacity;
-    const std::int64_t most_units = key_heads * (traits_.batch_invariant ? passes : problem.queries.packed ? std::min(all_rows / pass_rows + entries, all_rows) : passes * entries);
+    const std::int64_t most_units =
+        key_heads * (traits_.batch_invariant  ? passes
+                     : problem.queries.packed ? std::min(all_rows / pass_rows + entries, all_rows)
+                                              : passes * entries);
     int step_shift = std::countr_zero<unsigned>(tile_.keys), unit_steps = unit_tiles_;
     const auto steps = [&] { return (std::max(problem.keys.capacity - 1, 0) >> step_shift) + 1; };
-    
+
     for (; most_units * (steps() + unit_steps) > INT32_MAX; unit_steps = 0) ++step_shift;
     const std::int64_t cost = most_units * (steps() + unit_steps);
     int resident = resident_;
     while (resident > 1 && !fits(resident, static_cast<int>(pass_rows))) --resident;
 
-    const std::int64_t team = traits_.batch_invariant ? std::min<std::int64_t>(kInvariantTeam, cost / device::kLeastInvariantShare + 1) : std::min<std::int64_t>(resident * gpu_.multiprocessors, cost);
+    const std::int64_t team = traits_.batch_invariant
+                                  ? std::min<std::int64_t>(kInvariantTeam, cost / device::kLeastInvariantShare + 1)
+                                  : std::min<std::int64_t>(resident * gpu_.multiprocessors, cost);
     const std::int64_t blocks = team * (traits_.batch_invariant ? entries : 1);
     if (blocks >= 1 << 30)
       reject("{}: the batch is {} sequences; expected at most {} with batch_invariant", problem.family().name,
              problem.batch, (1 << 30) / kInvariantTeam - 3);
-    return {static_cast<int>(pass_rows), static_cast<int>(team), static_cast<int>(blocks), steps() > 1 ? 2 * static_cast<int>(blocks) : 0, step_shift, unit_steps};
+    return {static_cast<int>(pass_rows),
+            static_cast<int>(team),
+            static_cast<int>(blocks),
+            steps() > 1 ? 2 * static_cast<int>(blocks) : 0,
+            step_shift,
+            unit_steps};
   }
 
   /// Of one key and its value, in a tile.
@@ -124,7 +138,8 @@ class DecodeLauncher final : public Launcher {
 
   int query_offset() const {
     const int results = kMathWarps * 8 * (tile_.slice_channels + 6) * 4;
-    return stages_ * (round_up(std::max(tile_.keys * key_bytes(), results), 128) + 128) + 768 + round_up(4 * traits_.tokens.channels, 128);
+    return stages_ * (round_up(std::max(tile_.keys * key_bytes(), results), 128) + 128) + 768 +
+           round_up(4 * traits_.tokens.channels, 128);
   }
 
   int shared_bytes(int rows) const {

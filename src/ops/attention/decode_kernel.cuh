@@ -1,5 +1,5 @@
-// Attention for a few queries over many keys, on any GPU from Ampere on. It is bound by memory, so two warps keep a ring
-// of tiles in flight while four compute.
+// Attention for a few queries over many keys, on any GPU from Ampere on. It is bound by memory, so two warps keep a
+// ring of tiles in flight while four compute.
 //
 // Those four divide a tile's keys among them when a unit has up to 8 rows, and its rows when it has more.
 #pragma once
@@ -17,7 +17,8 @@ class DecodeMath : DecodeLayout<Config> {
   static constexpr int kKeys = Config::kBlockKeys, kWarpKeys = 16 * Config::kStrips, kSlice = Config::kSliceChannels;
 
  public:
-  WL_DEVICE DecodeMath(const DecodeArguments& args, int warp) : args_(args), forward_(args.forward), warp_(warp), segment_(shared().segments[warp]) {}
+  WL_DEVICE DecodeMath(const DecodeArguments& args, int warp)
+      : args_(args), forward_(args.forward), warp_(warp), segment_(shared().segments[warp]) {}
 
   WL_DEVICE void run(Layout::Schedule& schedule) {
     Cursor<Config::kStages> cursor;
@@ -26,7 +27,10 @@ class DecodeMath : DecodeLayout<Config> {
       if (next.tiles == 0) return;
       if (lane_index() == 0) segment_ = next;
       __syncwarp();
-      const int row_bits = next.rows <= 8 ? 0 : next.rows <= 16 ? 1 : 2, first_row = (warp_ & ((1 << row_bits) - 1)) * 8;
+      const int row_bits = next.rows <= 8    ? 0
+                           : next.rows <= 16 ? 1
+                                             : 2,
+                first_row = (warp_ & ((1 << row_bits) - 1)) * 8;
       load_queries();
       rows_.begin(args_, segment_, first_row);
       Warps::sync();
@@ -36,7 +40,8 @@ class DecodeMath : DecodeLayout<Config> {
       for (int first_key = next.first_key;; first_key += kKeys) {
         auto& tiles = shared().stages[cursor.stage()].tiles;
         cursor.wait_until_full(shared().pipeline);
-        WL_NO_UNROLL for (int first = (warp_ >> row_bits) * kWarpKeys; first < kKeys; first += kMathWarps * kWarpKeys >> row_bits) {
+        WL_NO_UNROLL for (int first = (warp_ >> row_bits) * kWarpKeys; first < kKeys;
+                          first += kMathWarps * kWarpKeys >> row_bits) {
           rows_.attend(forward_, query, tiles.keys, tiles.values, first, first_key + first);
         }
         if (first_key == last_key) break;
@@ -83,12 +88,14 @@ class DecodeMath : DecodeLayout<Config> {
         if (lane_index() < 4) own.statistics[thread_column() + i] = statistics[i];
       }
       Warps::sync();
-      WL_NO_UNROLL for (int row = warp_; row < segment_.rows; row += kMathWarps) write_row(row_bits, stage, slot, row, first_channel);
+      WL_NO_UNROLL for (int row = warp_; row < segment_.rows; row += kMathWarps)
+          write_row(row_bits, stage, slot, row, first_channel);
     }
   }
 
   WL_DEVICE void write_row(int row_bits, const Stage& stage, int slot, int row, int first_channel) const {
-    const int channels = Config::kValueChannels % kSlice == 0 ? kSlice : min(kSlice, Config::kValueChannels - first_channel);
+    const int channels =
+        Config::kValueChannels % kSlice == 0 ? kSlice : min(kSlice, Config::kValueChannels - first_channel);
     // With fewer than four sources, some come twice and weigh nothing the second time.
     const auto source = [&](int i) -> auto& { return stage.results[(row / 8 + (i << row_bits)) % kMathWarps]; };
     float maximum = kLowestFloat, sum = 0;
@@ -97,10 +104,12 @@ class DecodeMath : DecodeLayout<Config> {
     result.clear();
     WL_UNROLL for (int i = 0; i < kMathWarps; ++i) {
       const float2 statistics = source(i).statistics[row % 8];
-      const float weight = i << row_bits < kMathWarps ? ptx::exp2((statistics.x - maximum) * forward_.scalars.log2_unit) : 0;
+      const float weight =
+          i << row_bits < kMathWarps ? ptx::exp2((statistics.x - maximum) * forward_.scalars.log2_unit) : 0;
       sum = fmaf(weight, statistics.y, sum);
       WL_UNROLL for (int j = 0; j < result.kCount; ++j) {
-        if (Config::kValueChannels % kSlice == 0 || result.channel_of(j) < channels) result.values[j] = fmaf(weight, source(i).rows[row % 8][result.channel_of(j)], result.values[j]);
+        if (Config::kValueChannels % kSlice == 0 || result.channel_of(j) < channels)
+          result.values[j] = fmaf(weight, source(i).rows[row % 8][result.channel_of(j)], result.values[j]);
       }
     }
     if constexpr (Config::kFormat == kInt4) spread_outliers(result);
@@ -118,7 +127,8 @@ class DecodeMath : DecodeLayout<Config> {
     result.scale(finish_row<Config>(forward_, sequence, head, query, maximum, sum, writer));
     if (query >= sequence.queries) result.fill([&](int) { return padding_value(sequence); });
     const i64 stride = Config::kChunkedOutput ? 1 : forward_.out.column;
-    result.template store<Config::kChunkedOutput>(row_address<T>(forward_.out, sequence, head, query) + first_channel * stride, stride, channels);
+    result.template store<Config::kChunkedOutput>(
+        row_address<T>(forward_.out, sequence, head, query) + first_channel * stride, stride, channels);
   }
 
   const DecodeArguments& args_;
@@ -128,7 +138,8 @@ class DecodeMath : DecodeLayout<Config> {
   DecodeRows<Config> rows_;
 };
 
-extern "C" __global__ void __launch_bounds__(kDecodeThreads, Config::kResidentBlocks) WL_KERNEL_NAME(const __grid_constant__ DecodeArguments args) {
+extern "C" __global__ void __launch_bounds__(kDecodeThreads, Config::kResidentBlocks)
+    WL_KERNEL_NAME(const __grid_constant__ DecodeArguments args) {
   using Layout = DecodeLayout<Config>;
   const int warp = warp_index();
   if (warp == kScoutWarp) {

@@ -43,7 +43,9 @@ struct DecodeLayout {
 
   static WL_DEVICE Shared& shared() { return shared_memory<Shared>(); }
   /// They come last, and the launch makes room for as many as the call has.
-  static WL_DEVICE auto* queries() { return reinterpret_cast<DecodeRows<Config>::QueryRow*>(&shared_memory<u8>() + Config::kQueryOffset); }
+  static WL_DEVICE auto* queries() {
+    return reinterpret_cast<DecodeRows<Config>::QueryRow*>(&shared_memory<u8>() + Config::kQueryOffset);
+  }
 };
 
 }  // namespace warploom::device

@@ -8,7 +8,8 @@
 
 namespace warploom::device {
 
-/// Stores the new tokens of each segment, ahead of the warps that will load them. Units of one head store the same bytes.
+/// Stores the new tokens of each segment, ahead of the warps that will load them. Units of one head store the same
+/// bytes.
 template <class Config>
 WL_DEVICE void append_tokens(const DecodeArguments& args, typename DecodeLayout<Config>::Schedule& schedule) {
   auto& shared = DecodeLayout<Config>::shared();
@@ -45,12 +46,14 @@ WL_DEVICE void load_side(const DecodeArguments& args, typename DecodeLayout<Conf
     if (segment.tiles == 0) break;
     const Sequence& sequence = segment.sequence;
     // A lane for each row brings the segment's queries near.
-    if (const int query = args.query_of(segment, lane_index()); !Config::kStridedTokens && is_key && lane_index() < segment.rows && query < sequence.queries) {
+    if (const int query = args.query_of(segment, lane_index());
+        !Config::kStridedTokens && is_key && lane_index() < segment.rows && query < sequence.queries) {
       const T* start = row_address<T>(args.queries.rows, sequence, args.head_of(segment, lane_index()), query);
       WL_UNROLL for (int channel = 0; channel < kChannels; channel += 64) ptx::prefetch(start + channel);
     }
 
-    CacheReader<Config, kWarpSize, true> reader(pool, cache.error_flag, sequence.batch, segment.key_head, segment.range, sequence.key_start);
+    CacheReader<Config, kWarpSize, true> reader(pool, cache.error_flag, sequence.batch, segment.key_head, segment.range,
+                                                sequence.key_start);
     const int end_key = segment.first_key + segment.tiles * kKeys;
     bool awaits_new_tokens = Config::kAppends;
     WL_NO_UNROLL for (int first_key = segment.first_key; first_key < end_key; first_key += kKeys) {
@@ -62,7 +65,8 @@ WL_DEVICE void load_side(const DecodeArguments& args, typename DecodeLayout<Conf
         awaits_new_tokens = false;
       }
       auto& tiles = shared.stages[cursor.stage()].tiles;
-      auto& tile = *static_cast<StoredTile<Config, kChannels>*>(is_key ? static_cast<void*>(&tiles.keys) : &tiles.values);
+      auto& tile =
+          *static_cast<StoredTile<Config, kChannels>*>(is_key ? static_cast<void*>(&tiles.keys) : &tiles.values);
       ptx::Barrier& full = cursor.wait_until_empty(shared.pipeline);
       cursor.advance();
       reader.start_copy(tile.rows, first_key, 0, kChannels * code_bits(Config::kFormat) / 16);
@@ -79,11 +83,15 @@ WL_DEVICE void load_side(const DecodeArguments& args, typename DecodeLayout<Conf
 template <class Config>
 WL_DEVICE void scout(const DecodeArguments& args) {
   using Layout = DecodeLayout<Config>;
-  const Segment segment = typename Layout::EarlySchedule(args, Layout::shared().early_schedule, static_cast<int>(blockIdx.x)).next();
-  const KeyRange range{max(segment.first_key, segment.range.begin),
-                       min(segment.first_key + min(segment.tiles, args.scouted_tiles) * Config::kBlockKeys, segment.range.end)};
+  const Segment segment =
+      typename Layout::EarlySchedule(args, Layout::shared().early_schedule, static_cast<int>(blockIdx.x)).next();
+  const KeyRange range{
+      max(segment.first_key, segment.range.begin),
+      min(segment.first_key + min(segment.tiles, args.scouted_tiles) * Config::kBlockKeys, segment.range.end)};
   const auto prefetch = [&](const Pool& pool, int channels) {
-    CacheReader<Config, kWarpSize>(pool, nullptr, segment.sequence.batch, segment.key_head, range, segment.sequence.key_start).prefetch_early(channels);
+    CacheReader<Config, kWarpSize>(pool, nullptr, segment.sequence.batch, segment.key_head, range,
+                                   segment.sequence.key_start)
+        .prefetch_early(channels);
   };
   prefetch(args.forward.cache.keys, Config::kKeyChannels);
   if constexpr (!Config::kValuesInKeys) prefetch(args.forward.cache.values, Config::kValueChannels);

@@ -100,7 +100,8 @@ class DecodeRows {
     WL_UNROLL for (int i = 0; i < 4 * kResults; ++i) {
       const int block = i / 4,
                 channel = block / kPairs * kStepChannels + i / 2 % 2 * 8 * kPairs + block % kPairs * 2 - first_channel;
-      if (channel >= 0 && channel < kWidth) out[thread_column() + i % 2][channel + own_channel] = result_[block][i % 4] * (1 / Codec::kUnit);
+      if (channel >= 0 && channel < kWidth)
+        out[thread_column() + i % 2][channel + own_channel] = result_[block][i % 4] * (1 / Codec::kUnit);
     }
   }
 
@@ -144,7 +145,8 @@ class DecodeRows {
         u32 codes[4], operand[4];
         load_operand_step(codes, keys.rows, first + 16 * strip, 16 * step);
         WL_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
-          WL_UNROLL for (int i = 0; i < 4; ++i) operand[i] = Codec::scaled_pair(codes[i], pair, scales[2 * strip + i % 2]);
+          WL_UNROLL for (int i = 0; i < 4; ++i) operand[i] =
+              Codec::scaled_pair(codes[i], pair, scales[2 * strip + i % 2]);
           ptx::mma<T>(chains[strip + (step * kPairs + pair) % kChains], operand, low.words[pair], high.words[pair]);
         }
       }

@@ -41,7 +41,9 @@ class DecodeSchedule {
     }
     Scan scan(shared.scan);
     const u32 start = scan.add(own_cost), total = scan.total();
-    const u32 workers = Config::kBatchInvariant ? min(total / kLeastInvariantShare + 1, static_cast<u32>(args.team.value)) : args.team.value;
+    const u32 workers = Config::kBatchInvariant
+                            ? min(total / kLeastInvariantShare + 1, static_cast<u32>(args.team.value))
+                            : args.team.value;
     share_ = total / workers;
     longer_shares_ = total - share_ * workers;
     place_ = start_of(worker_);
@@ -70,7 +72,9 @@ class DecodeSchedule {
       if (first >= end) continue;
       const u32 key_head = units.passes == 1 ? unit : unit / units.passes;
       const int first_row = static_cast<int>(unit - key_head * units.passes) * args_.pass_rows.value;
-      const auto key_at = [&](u32 step) { return ((units.range.begin >> args_.step_shift) + static_cast<int>(step)) << args_.step_shift; };
+      const auto key_at = [&](u32 step) {
+        return ((units.range.begin >> args_.step_shift) + static_cast<int>(step)) << args_.step_shift;
+      };
       const int first_worker = owner_of(start);
       return {.sequence = units.sequence,
               .range = units.range,

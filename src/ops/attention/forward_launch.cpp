@@ -60,8 +60,7 @@ KernelSource forward_source(std::string_view name, std::string_view file, const 
 }
 
 device::BatchLengths batch_lengths(const Problem& p) {
-  return {length_source(p.queries), length_source(p.keys),    p.batch,
-           p.decode_up_to};
+  return {length_source(p.queries), length_source(p.keys), p.batch, p.decode_up_to};
 }
 
 device::ForwardArguments forward_arguments(const Problem& p, const GpuInfo& gpu, void* queue) {
@@ -106,8 +105,12 @@ std::int64_t tile_count(const Problem& problem, const TileShape& tile) {
 
 KernelSource queue_source(const Traits& traits) {
   // Only what it reads, so that most plans share one.
-  return KernelSource("attention_queue", "ops/attention/queue_kernel.cuh").constant("kThreads", kQueueThreads).constant("kRagged", true).constant("kRaggedQueries", true)
-      .constant("kPageSize", traits.paged() ? 1 : 0).constant("kAppends", traits.appends);
+  return KernelSource("attention_queue", "ops/attention/queue_kernel.cuh")
+      .constant("kThreads", kQueueThreads)
+      .constant("kRagged", true)
+      .constant("kRaggedQueries", true)
+      .constant("kPageSize", traits.paged() ? 1 : 0)
+      .constant("kAppends", traits.appends);
 }
 
 std::size_t queue_bytes(const Problem& problem, const TileShape& tile) {

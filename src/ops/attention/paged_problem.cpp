@@ -83,7 +83,8 @@ Problem::Problem(const Tensor& out, const Tensor& q, const KVCache& cache, const
 
   static_cast<cache_ops::CacheTraits&>(traits) = cache_ops::traits_of(cache);
   traits.tokens = rope.shape;
-  for (const auto& rows : {steps->queries, steps->keys_and_values.keys, steps->keys_and_values.values}) rope_ops::note_rows(traits.tokens, rows);
+  for (const auto& rows : {steps->queries, steps->keys_and_values.keys, steps->keys_and_values.values})
+    rope_ops::note_rows(traits.tokens, rows);
   traits.appends = options.k.has_value();
   traits.transforms_queries =
       options.rope || options.q_bias || options.logn_length != 0 || spec.format == CacheFormat::int4;

@@ -18,7 +18,9 @@ struct PortableForward {
   struct Shared {
     PermutedTile<T, kRows, kDepth> q;
     PermutedTile<T, kKeys, kDepth> k;
-    Choose<kSame<T, float>, PaddedTile<T, kKeys, Config::kSliceChannels>, PermutedTile<T, kKeys, Config::kSliceChannels>> v;
+    Choose<kSame<T, float>, PaddedTile<T, kKeys, Config::kSliceChannels>,
+           PermutedTile<T, kKeys, Config::kSliceChannels>>
+        v;
   };
   static_assert(sizeof(Shared) == Config::kSharedBytes);
 

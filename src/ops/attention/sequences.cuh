@@ -45,7 +45,9 @@ class BatchEntries {
 
   WL_DEVICE bool packed() const { return Config::kRaggedQueries && lengths_.queries.packed != 0; }
 
-  static WL_DEVICE int read(const IntVector& vector, int index) { return kEarly ? ptx::load_early(vector.data + index * vector.stride) : vector[index]; }
+  static WL_DEVICE int read(const IntVector& vector, int index) {
+    return kEarly ? ptx::load_early(vector.data + index * vector.stride) : vector[index];
+  }
 
   /// What the offsets give sequence `batch`, or else the whole axis.
   static WL_DEVICE Span reserved_span(const LengthSource& side, int batch) {
@@ -72,11 +74,10 @@ class BatchEntries {
                                      : Sequence{.query_start = end, .rows = side.capacity - end};
     }
     const Span queries = used_span<Config::kRaggedQueries, Config::kRaggedQueries>(side, entry);
- const Span keys = used_span<Config::kPageSize == 0 && Config::kRagged, Config::kRagged>(lengths_.keys, entry);
+    const Span keys = used_span < Config::kPageSize == 0 && Config::kRagged, Config::kRagged > (lengths_.keys, entry);
     const int rows = packed() ? reserved_span(side, entry).length : side.capacity;
     const bool skipped = Config::kPageSize != 0 && keys.length == 0;
-    const bool broken =
-        !queries.valid || !keys.valid || (Config::kAppends && !skipped && keys.length < queries.length);
+    const bool broken = !queries.valid || !keys.valid || (Config::kAppends && !skipped && keys.length < queries.length);
     if (broken || skipped)
       return {.batch = entry, .query_start = queries.start, .rows = rows, .broken = broken ? 1 : 0};
     return {entry, queries.start, rows, queries.length, keys.start, keys.length};

@@ -19,7 +19,9 @@ struct Pool {
   int pages;
 
   template <class Index>
-  WL_SHARED bool has_page(Index page) const { return page >= 0 && page < pages; }
+  WL_SHARED bool has_page(Index page) const {
+    return page >= 0 && page < pages;
+  }
   WL_SHARED const int* table_entry(int sequence, int index) const {
     return table + sequence * table_batch + index * table_column;
   }
@@ -57,13 +59,13 @@ WL_SHARED Destination destination_of(const CacheArguments& cache, const NewToken
     slot = static_cast<u32>(place % page_size);
   } else {
     if (token.start < 0) return {token.length == 0 ? Destination::kSkip : Destination::kBad};
-    if (tokens.read_only_lengths && token.position < tokens.read_only_lengths[token.sequence]) return {Destination::kSkip};
+    if (tokens.read_only_lengths && token.position < tokens.read_only_lengths[token.sequence])
+      return {Destination::kSkip};
     key_page = *cache.keys.table_entry(token.sequence, token.position / page_size);
     value_page = *cache.values.table_entry(token.sequence, token.position / page_size);
   }
   if (!cache.keys.has_page(key_page) || !cache.values.has_page(value_page)) return {Destination::kBad};
-  return {Destination::kWrite, static_cast<int>(key_page), static_cast<int>(value_page),
-          static_cast<int>(slot)};
+  return {Destination::kWrite, static_cast<int>(key_page), static_cast<int>(value_page), static_cast<int>(slot)};
 }
 
 struct AppendArguments {

@@ -94,7 +94,8 @@ KernelSource append_source(const CacheTraits& traits, device::TokenTraits rope) 
 
 void launch_append(const Kernel& kernel, const device::AppendArguments& arguments, Device device, cuda::Stream stream) {
   const std::int64_t tokens = std::int64_t{arguments.batch.entries} * arguments.batch.rows;
-  kernel.launch(warp_per_task(tokens * arguments.tokens.keys.heads, device, rope_ops::kRopeTableBytes), arguments, stream);
+  kernel.launch(warp_per_task(tokens * arguments.tokens.keys.heads, device, rope_ops::kRopeTableBytes), arguments,
+                stream);
 }
 
 }  // namespace warploom::cache_ops

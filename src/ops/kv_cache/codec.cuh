@@ -23,10 +23,12 @@ struct Codec {
   };
 
   static WL_DEVICE Scales scales(u32 low_parameters, u32 high_parameters) {
-    const u32 scale = __byte_perm(low_parameters, high_parameters, 0x5410), zero = __byte_perm(low_parameters, high_parameters, 0x7632);
+    const u32 scale = __byte_perm(low_parameters, high_parameters, 0x5410),
+              zero = __byte_perm(low_parameters, high_parameters, 0x7632);
     if constexpr (!kBf16) return {scale, scale, zero};
     // A bfloat16 whose upper byte is zero equals its lower byte times 2^-133.
-    return {times_two_to(scale, kFormat == kFp8 ? 112 - 64 : 133 - 64), times_two_to(scale, 129 - 64), times_two_to(zero, -64)};
+    return {times_two_to(scale, kFormat == kFp8 ? 112 - 64 : 133 - 64), times_two_to(scale, 129 - 64),
+            times_two_to(zero, -64)};
   }
 
   /// Two values times `kUnit`.
@@ -43,7 +45,8 @@ struct Codec {
       const u32 mask = kFormat == kInt8 ? 0x00ff00ff : high_nibble ? 0x00f000f0 : 0x000f000f;
       // In float16, the last bit of 1024 is worth 1, and that of 64 a sixteenth.
       const u32 offset = high_nibble ? 0x54005400 : 0x64006400;
-      const u32 codes = kBf16 ? bytes & mask : fma_pairs<T>(mask_and_set(bytes, mask, offset), 0x3c003c00, offset | 0x80008000);
+      const u32 codes =
+          kBf16 ? bytes & mask : fma_pairs<T>(mask_and_set(bytes, mask, offset), 0x3c003c00, offset | 0x80008000);
       return fma_pairs<T>(codes, high_nibble ? scales.high_nibble_scale : scales.scale, scales.zero);
     }
   }
@@ -92,7 +95,9 @@ struct Codec {
   }
 
  private:
-  static WL_DEVICE u32 times_two_to(u32 bfloat_pair, int exponent) { return multiply_pairs<T>(bfloat_pair, (127 + exponent) * 0x00800080U); }
+  static WL_DEVICE u32 times_two_to(u32 bfloat_pair, int exponent) {
+    return multiply_pairs<T>(bfloat_pair, (127 + exponent) * 0x00800080U);
+  }
 
   /// The code of 256 x. Scaled down so, E4M3's subnormals are float's, and rounding is one addition.
   static WL_DEVICE u32 e4m3(float x) {

@@ -61,19 +61,21 @@ KernelSource cache_source(std::string_view name, std::string_view file, const Ca
 }
 
 template <>
-const Append::Kind Append::kKind{
-    "KVCache.append", append_source,
-    [](const CacheTraits& traits, const auto& arguments) { append_reference(traits, {}, arguments); }};
+const Append::Kind Append::kKind{"KVCache.append", append_source, [](const CacheTraits& traits, const auto& arguments) {
+                                   append_reference(traits, {}, arguments);
+                                 }};
 template <>
-const Gather::Kind Gather::kKind{
-    "KVCache.gather",
-    [](const CacheTraits& traits, device::TokenTraits) { return cache_source("cache_gather", "ops/kv_cache/gather_kernel.cuh", traits); },
-    gather_reference};
+const Gather::Kind Gather::kKind{"KVCache.gather",
+                                 [](const CacheTraits& traits, device::TokenTraits) {
+                                   return cache_source("cache_gather", "ops/kv_cache/gather_kernel.cuh", traits);
+                                 },
+                                 gather_reference};
 template <>
-const Copy::Kind Copy::kKind{
-    "KVCache.copy_pages",
-    [](const CacheTraits& traits, device::TokenTraits) { return cache_source("cache_copy", "ops/kv_cache/copy_kernel.cuh", traits); },
-    copy_reference};
+const Copy::Kind Copy::kKind{"KVCache.copy_pages",
+                             [](const CacheTraits& traits, device::TokenTraits) {
+                               return cache_source("cache_copy", "ops/kv_cache/copy_kernel.cuh", traits);
+                             },
+                             copy_reference};
 
 void run_append(const KVCache& cache, const Tensor& k, device::AppendArguments arguments, Stream stream) {
   arguments.batch.error_flag = arguments.cache.error_flag = index_error_flag(k.device());

@@ -9,7 +9,6 @@
 
 namespace warploom::device {
 
-
 /// One head of one sequence, read by `kThreads` threads. With a page size of zero, the sequence is one page of a plain
 /// tensor, and starts at its row `first_row`.
 /// A `kStreaming` reader is one warp that reads each tile once, in order, and calls `move_to` before it.
@@ -42,10 +41,13 @@ class CacheReader {
     rows.template for_each<T>(pool_.rows, [&](int row, const T* source, bool wanted) {
       WL_UNROLL for (int start = 0; start < Tile::kColumns; start += kPassColumns) {
         const int column = start + own_column;
-        const int count = !wanted ? 0 : start + kPassColumns <= columns ? Tile::kChunkColumns : clamp(columns - column, 0, Tile::kChunkColumns);
+        const int count = !wanted                           ? 0
+                          : start + kPassColumns <= columns ? Tile::kChunkColumns
+                                                            : clamp(columns - column, 0, Tile::kChunkColumns);
         uint4* chunk = tile.chunk(row, column);
         if constexpr (Config::kAlignedPools) {
-          ptx::copy_chunk<kStreaming>(shared_address(chunk), source + first_column + column, count * static_cast<int>(sizeof(T)));
+          ptx::copy_chunk<kStreaming>(shared_address(chunk), source + first_column + column,
+                                      count * static_cast<int>(sizeof(T)));
         } else {
           WL_UNROLL for (int i = 0; i < Tile::kChunkColumns; ++i) {
             reinterpret_cast<T*>(chunk)[i] = i < count ? source[(first_column + column + i) * pool_.rows.column] : T{};
@@ -62,7 +64,9 @@ class CacheReader {
       WL_NO_UNROLL for (int row = thread(); row < kRows; row += kThreads) parameters[row] = ~0U;
       return;
     }
-    rows.template for_each<u32>(pool_.parameters, [&](int row, const u32* source, bool wanted) { ptx::copy_word(shared_address(&parameters[row]), source, wanted ? 4 : 0); });
+    rows.template for_each<u32>(pool_.parameters, [&](int row, const u32* source, bool wanted) {
+      ptx::copy_word(shared_address(&parameters[row]), source, wanted ? 4 : 0);
+    });
   }
 
   /// Fills the tile with values of type T, whatever the format. The copy is asynchronous only for plain rows.
@@ -79,7 +83,9 @@ class CacheReader {
       if (rows.bad()) return poison<kRowThreads>(tile, kChunks * Codec::kPairs);
       u32 own_parameters[rows.kPasses];
       int pass = 0;
-      rows.template for_each<u32>(pool_.parameters, [&](int, const u32* source, bool wanted) { own_parameters[pass++] = wanted ? *source : 0; });
+      rows.template for_each<u32>(pool_.parameters, [&](int, const u32* source, bool wanted) {
+        own_parameters[pass++] = wanted ? *source : 0;
+      });
       pass = 0;
       rows.template for_each<T>(pool_.rows, [&](int row, const T* start, bool wanted) {
         const int first_chunk = thread() % kRowThreads * kChunks;
@@ -102,16 +108,20 @@ class CacheReader {
     }
   }
 
- /// Brings the whole range into L2, and may run before the previous kernel has ended.
+  /// Brings the whole range into L2, and may run before the previous kernel has ended.
   WL_DEVICE void prefetch_early(int channels) const {
     constexpr int kRun = greatest_common_divisor(Config::kPageSize, Config::kBlockKeys);
-    const int row_elements = channels * code_bits(Config::kFormat) / 16, piece = pool_.rows.row == row_elements ? kRun : 1;
-    WL_NO_UNROLL for (int key = range_.begin / kRun * kRun + thread() * piece; key < range_.end; key += kThreads * piece) {
+    const int row_elements = channels * code_bits(Config::kFormat) / 16,
+              piece = pool_.rows.row == row_elements ? kRun : 1;
+    WL_NO_UNROLL for (int key = range_.begin / kRun * kRun + thread() * piece; key < range_.end;
+                      key += kThreads * piece) {
       const int page = kPaged ? ptx::load_early(pool_.table_entry(sequence_, key / kPageSize)) : sequence_;
       const int slot = kPaged ? key % kPageSize : first_row_ + key, rows = min(piece, range_.end - key);
       if (!Config::kAlignedPools || (kPaged && !pool_.has_page(page))) return;
-      ptx::prefetch(address_of<T>(pool_.rows, page, head_, slot), rows * row_elements * static_cast<int>(sizeof(T)) / 16 * 16);
-      if (Codec::kQuantised && kRun % 4 == 0) ptx::prefetch(address_of<u32>(pool_.parameters, page, head_, slot), 4 * kRun);
+      ptx::prefetch(address_of<T>(pool_.rows, page, head_, slot),
+                    rows * row_elements * static_cast<int>(sizeof(T)) / 16 * 16);
+      if (Codec::kQuantised && kRun % 4 == 0)
+        ptx::prefetch(address_of<u32>(pool_.parameters, page, head_, slot), 4 * kRun);
     }
   }
 
@@ -139,7 +149,8 @@ class CacheReader {
     WL_DEVICE Rows(const CacheReader& reader, int first_key) : reader_(reader), own_key_(first_key + own_row()) {
       WL_UNROLL for (int step = 0; step < kSteps; ++step) {
         const int key = own_key_ + step * kStepRows;
-        const bool wanted = key + kStepRows - kPassRows >= reader.range_.begin && key < reader.range_.end && in_tile(step * kStepRows);
+        const bool wanted =
+            key + kStepRows - kPassRows >= reader.range_.begin && key < reader.range_.end && in_tile(step * kStepRows);
         pages_[step] = reader.page_of(key, wanted);
         bad_ |= kPaged && wanted && !reader.pool_.has_page(pages_[step]);
       }
@@ -154,7 +165,8 @@ class CacheReader {
       const KeyRange range = reader_.range_;
       WL_UNROLL for (int step = 0; step < kSteps; ++step) {
         const int key = own_key_ + step * kStepRows;
-        const auto* start = address_of<Element>(view, pages_[step], reader_.head_, kPaged ? static_cast<u32>(key) % kPageSize : reader_.first_row_ + key);
+        const auto* start = address_of<Element>(view, pages_[step], reader_.head_,
+                                                kPaged ? static_cast<u32>(key) % kPageSize : reader_.first_row_ + key);
         WL_UNROLL for (int rows = 0; rows < kStepRows; rows += kPassRows) {
           const bool wanted = (!Config::kHasLeftWindow || key + rows >= range.begin) && key + rows < range.end;
           if (in_tile(step * kStepRows + rows)) visit(step * kStepRows + rows + own_row(), start, wanted);
@@ -169,19 +181,23 @@ class CacheReader {
     static constexpr int kStepRows = kRun % kPassRows == 0 ? kRun : kPassRows, kSteps = divide_up(kRows, kStepRows);
 
     static WL_DEVICE int own_row() { return thread() / kRowThreads; }
-    static WL_DEVICE bool in_tile(int first_row) { return first_row + kPassRows <= kRows || first_row + own_row() < kRows; }
+    static WL_DEVICE bool in_tile(int first_row) {
+      return first_row + kPassRows <= kRows || first_row + own_row() < kRows;
+    }
 
     const CacheReader& reader_;
     int own_key_, pages_[kSteps];
     bool bad_ = false;
   };
 
-  /// A thread that meets a bad page sets all its chunks to NaN. It owns `run` adjacent ones out of every `kRowThreads` runs.
+  /// A thread that meets a bad page sets all its chunks to NaN. It owns `run` adjacent ones out of every `kRowThreads`
+  /// runs.
   template <int kRowThreads, class Tile>
   static WL_DEVICE void poison(Tile& tile, int run = 1) {
     WL_NO_UNROLL for (int row = thread() / kRowThreads; row < Tile::kRows; row += kThreads / kRowThreads) {
       WL_NO_UNROLL for (int chunk = 0; chunk < Tile::kColumns / Tile::kChunkColumns; ++chunk) {
-        if (chunk / run % kRowThreads == thread() % kRowThreads) *tile.chunk(row, chunk * Tile::kChunkColumns) = {~0U, ~0U, ~0U, ~0U};
+        if (chunk / run % kRowThreads == thread() % kRowThreads)
+          *tile.chunk(row, chunk * Tile::kChunkColumns) = {~0U, ~0U, ~0U, ~0U};
       }
     }
   }

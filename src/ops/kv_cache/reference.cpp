@@ -49,8 +49,7 @@ void store_row(const CacheTraits& traits, const Pool& pool, int page, int head, 
   if (format == device::kInt4) spread_outliers(row.values);
   const SmallFloat& type = number_format(traits);
   const device::RowScale fit = device::fit_row(
-      format, row, [&](float x) { return static_cast<float>(type.decode(type.encode(x))); },
-      traits.element == bf16);
+      format, row, [&](float x) { return static_cast<float>(type.decode(type.encode(x))); }, traits.element == bf16);
   std::uint8_t* codes = element_at(pool.rows, traits.element, page, head, slot);
   std::memset(codes, 0, channels * device::code_bits(format) / 8);
   for (int c = 0; c < channels; ++c) {

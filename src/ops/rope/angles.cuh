@@ -72,8 +72,11 @@ WL_SHARED double frequency_of(const RopeArguments& rope, TokenTraits shape, doub
 }
 
 /// From -pi to pi. Whole turns are dropped in double: a float is a tenth of a radian out by position one million.
-WL_SHARED double angle_of(const RopeArguments& rope, TokenTraits shape, double frequency, const Token& token, int pair) {
-  const double position = shape.positioned ? static_cast<double>(rope.positions.at(token.sequence, axis_of(rope, pair), token.row)) : token.position;
+WL_SHARED double angle_of(const RopeArguments& rope, TokenTraits shape, double frequency, const Token& token,
+                          int pair) {
+  const double position = shape.positioned
+                              ? static_cast<double>(rope.positions.at(token.sequence, axis_of(rope, pair), token.row))
+                              : token.position;
   const double turns = position * frequency;
   return (turns - rint(turns)) * kTurn;
 }

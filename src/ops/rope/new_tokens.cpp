@@ -151,7 +151,9 @@ KernelSource& add_rope_config(KernelSource& source, device::TokenTraits shape) {
       .constant("kRopeFirstChannel", shape.first_channel)
       .constant("kRopeInterleaved", shape.interleaved)
       .constant("kRopeBaseVaries", shape.base_varies)
-.constant("kRopePositioned", shape.positioned).constant("kBiasedTokens", shape.biased).constant("kStridedTokens", shape.strided);
+      .constant("kRopePositioned", shape.positioned)
+      .constant("kBiasedTokens", shape.biased)
+      .constant("kStridedTokens", shape.strided);
 }
 
 KernelSource rotate_source(DType type, int channels, device::TokenTraits shape, bool spread) {
@@ -164,8 +166,9 @@ KernelSource rotate_source(DType type, int channels, device::TokenTraits shape, 
 
 void launch_rotate(const Kernel& kernel, const device::RotateArguments& arguments, Device device, cuda::Stream stream) {
   const std::int64_t tokens = std::int64_t{arguments.tokens.entries} * arguments.tokens.rows;
-  kernel.launch(warp_per_task(tokens * divide_up(arguments.source.heads, device::kHeadsPerTask), device, kRopeTableBytes), arguments,
-                stream);
+  kernel.launch(
+      warp_per_task(tokens * divide_up(arguments.source.heads, device::kHeadsPerTask), device, kRopeTableBytes),
+      arguments, stream);
 }
 
 }  // namespace warploom::rope_ops

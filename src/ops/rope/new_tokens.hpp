@@ -53,8 +53,9 @@ void launch_rotate(const Kernel& kernel, const device::RotateArguments& argument
 /// The CPU's `for_each_token`.
 void for_each_token(const device::TokenBatch& tokens, const std::function<void(const device::Token&)>& run);
 /// One head of a token, after its bias and the rotation. `shape` may have no channels.
-std::vector<double> transformed_row(DType type, int channels, const device::TokenRows& source, device::TokenTraits shape,
-                                    const device::RopeArguments& rope, const device::Token& token, int head);
+std::vector<double> transformed_row(DType type, int channels, const device::TokenRows& source,
+                                    device::TokenTraits shape, const device::RopeArguments& rope,
+                                    const device::Token& token, int head);
 void rotate_reference(DType type, int channels, device::TokenTraits shape, bool spread,
                       const device::RotateArguments& arguments);
 

@@ -30,8 +30,9 @@ void for_each_token(const device::TokenBatch& tokens, const std::function<void(c
   }
 }
 
-std::vector<double> transformed_row(DType type, int channels, const device::TokenRows& source, device::TokenTraits shape,
-                                    const device::RopeArguments& rope, const Token& token, int head) {
+std::vector<double> transformed_row(DType type, int channels, const device::TokenRows& source,
+                                    device::TokenTraits shape, const device::RopeArguments& rope, const Token& token,
+                                    int head) {
   const Tensor values = row_of(source.rows, type, channels, token.sequence, head, token.row);
   const Tensor bias = row_of(source.bias, type, channels, 0, head, 0);
   const auto biased = [&](int channel) {
@@ -41,7 +42,8 @@ std::vector<double> transformed_row(DType type, int channels, const device::Toke
   for (int channel = 0; channel < channels; ++channel) {
     row[channel] = biased(channel);
     if (const device::RopePair pair = pair_of(shape, channel); pair.rotated) {
-      const double angle = angle_of(rope, shape, frequency_of(rope, shape, log2_base_for(rope, shape, token), pair.index), token, pair.index);
+      const double angle = angle_of(
+          rope, shape, frequency_of(rope, shape, log2_base_for(rope, shape, token), pair.index), token, pair.index);
       row[channel] =
           rope.magnitude * (row[channel] * std::cos(angle) + biased(pair.partner) * pair.sign * std::sin(angle));
     }

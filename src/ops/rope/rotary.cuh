@@ -9,7 +9,8 @@ namespace warploom::device {
 
 template <class Config>
 WL_DEVICE constexpr TokenTraits token_traits() {
-  return {Config::kRopeChannels, Config::kRopeFirstChannel, Config::kRopeInterleaved, Config::kRopeBaseVaries, Config::kRopePositioned};
+  return {Config::kRopeChannels, Config::kRopeFirstChannel, Config::kRopeInterleaved, Config::kRopeBaseVaries,
+          Config::kRopePositioned};
 }
 
 /// One head of one token, with its bias if it has one.
@@ -19,7 +20,9 @@ class TokenRow {
 
  public:
   WL_DEVICE TokenRow(const TokenRows& source, const Token& token, int head)
-      : source_(source), row_(address_of<T>(source.rows, token.sequence, head, token.row)), bias_(address_of<T>(source.bias, 0, head, 0)) {}
+      : source_(source),
+        row_(address_of<T>(source.rows, token.sequence, head, token.row)),
+        bias_(address_of<T>(source.bias, 0, head, 0)) {}
 
   WL_DEVICE float operator()(int channel) const {
     const float value = load_constant(row_ + channel * (Config::kStridedTokens ? source_.rows.column : 1));
@@ -57,7 +60,8 @@ class Rotary {
     WL_UNROLL for (int i = 0; i < Row::kCount; ++i) {
       if (!may_rotate(i)) continue;
       const RopePair pair = pair_of(shape(), Row::channel_of(i));
-      const double frequency = Config::kRopeBaseVaries ? frequency_of(rope, shape(), log2_base, pair.index) : table.frequencies[pair.index];
+      const double frequency =
+          Config::kRopeBaseVaries ? frequency_of(rope, shape(), log2_base, pair.index) : table.frequencies[pair.index];
       const auto angle = static_cast<float>(angle_of(rope, shape(), frequency, token, pair.index));
       cosines_[i] = rope.magnitude * ptx::cos(angle);
       sines_[i] = rope.magnitude * pair.sign * ptx::sin(angle);
@@ -95,7 +99,7 @@ WL_DEVICE void for_each_token(const TokenBatch& batch, int heads, int heads_per_
   ptx::wait_for_previous_kernel();
   bool disordered = false;
   WL_NO_UNROLL for (int sequence = static_cast<int>(threadIdx.x); batch.offsets && sequence < batch.sequences;
-       sequence += blockDim.x) {
+                    sequence += blockDim.x) {
     disordered |= !offsets_in_order(batch, sequence);
   }
   const bool ordered = __syncthreads_or(disordered) == 0;

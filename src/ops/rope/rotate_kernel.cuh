@@ -13,7 +13,8 @@ extern "C" __global__ void WL_KERNEL_NAME(const __grid_constant__ RotateArgument
   table.fill(args.rope, static_cast<int>(blockDim.x));
   for_each_token(args.tokens, args.source.heads, kHeadsPerTask, [&](const Token& token, int first_head, int end_head) {
     const auto store = [&](const Row& row, int head) {
-      row.store<!Config::kStridedTokens && Config::kKeyChannels % 2 == 0>(address_of<T>(args.out, token.sequence, head, token.row), args.out.column);
+      row.store<!Config::kStridedTokens && Config::kKeyChannels % 2 == 0>(
+          address_of<T>(args.out, token.sequence, head, token.row), args.out.column);
     };
     if (token.state != Token::kReal) {
       Row filler;

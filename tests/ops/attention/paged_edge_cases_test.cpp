@@ -26,14 +26,18 @@ class PagedIndices : public testing::TestWithParam<Path> {
  protected:
   static PagedScenario scenario() {
     const Path& path = GetParam();
-    return {.spec = {path.page_size, 2, 64, bf16, path.format}, .group = 2, .lengths = {200, 200, 200}, .queries = path.queries};
+    return {.spec = {path.page_size, 2, 64, bf16, path.format},
+            .group = 2,
+            .lengths = {200, 200, 200},
+            .queries = path.queries};
   }
 
   /// Sequence 1 alone is NaN, on both devices, and both flags are set.
   static void expect_middle_broken(PagedCall& call) {
     take_index_error(gpu());
     call.run(GetParam().engine);
-    paged_attention(call.on(cpu, "out"), call.on(cpu, "q"), call.cache(cpu), call.table(cpu), call.on(cpu, "kv_lengths"), call.options(cpu));
+    paged_attention(call.on(cpu, "out"), call.on(cpu, "q"), call.cache(cpu), call.table(cpu),
+                    call.on(cpu, "kv_lengths"), call.options(cpu));
     for (const Device device : {cpu, gpu()}) {
       for (const char* name : {"out", "lse"}) {
         const Array& result = call.on(device, name);
@@ -45,8 +49,11 @@ class PagedIndices : public testing::TestWithParam<Path> {
   }
 };
 INSTANTIATE_TEST_SUITE_P(, PagedIndices,
-                         testing::Values(Path{"decode", {}, 16, 1, ""}, Path{"decode_int4", CacheFormat::int4, 16, 2, ""}, Path{"prefill", {}, 16, 20, ""},
-                                         Path{"prefill_int8", CacheFormat::int8, 16, 20, ""}, Path{"small_pages", {}, 2, 20, ""}, Path{"portable", {}, 16, 20, "portable"}),
+                         testing::Values(Path{"decode", {}, 16, 1, ""},
+                                         Path{"decode_int4", CacheFormat::int4, 16, 2, ""},
+                                         Path{"prefill", {}, 16, 20, ""},
+                                         Path{"prefill_int8", CacheFormat::int8, 16, 20, ""},
+                                         Path{"small_pages", {}, 2, 20, ""}, Path{"portable", {}, 16, 20, "portable"}),
                          [](const auto& info) { return info.param.name; });
 
 TEST_P(PagedIndices, ABadPageTurnsItsSequenceToNaN) {
@@ -90,21 +97,28 @@ TEST(PagedEdges, DisorderedOffsetsWriteNothingToTheCache) {
 }
 
 TEST(PagedEdges, ANeighbourChangesNoBitUnderBatchInvariance) {
-  PagedCall call({.spec = {16, 1, 64}, .lengths = {19802, 400, 50}, .counts = {1, 40, 1}, .append = false, .options = {.batch_invariant = true}});
+  PagedCall call({.spec = {16, 1, 64},
+                  .lengths = {19802, 400, 50},
+                  .counts = {1, 40, 1},
+                  .append = false,
+                  .options = {.batch_invariant = true}});
   const auto first_row = [&](int batch, int neighbour) {
     const Array offsets = int_array({0, 1, 1 + neighbour, 2 + neighbour}, gpu());
     const int tokens = batch == 1 ? 1 : neighbour + batch - 1;
     PagedAttentionOptions options{.cu_seqlens_q = offsets.slice(0, 0, batch + 1), .batch_invariant = true};
     const Array out(bf16, {tokens, 4, 64}, gpu()), lse(f32, {4, tokens}, gpu());
     options.lse = lse;
-    paged_attention(out, call.on(gpu(), "q").slice(0, 0, tokens), call.cache(gpu()), call.table(gpu()).keys.slice(0, 0, batch), call.on(gpu(), "kv_lengths").slice(0, 0, batch), options);
+    paged_attention(out, call.on(gpu(), "q").slice(0, 0, tokens), call.cache(gpu()),
+                    call.table(gpu()).keys.slice(0, 0, batch), call.on(gpu(), "kv_lengths").slice(0, 0, batch),
+                    options);
     std::vector<double> row = out.values();
     row.resize(256);
     row.push_back(lse.values()[0]);
     return row;
   };
   const std::vector<double> alone = first_row(1, 0);
-  for (const auto& [batch, neighbour] : {std::pair{2, 9}, {2, 10}, {3, 1}, {3, 40}}) EXPECT_EQ(first_row(batch, neighbour), alone);
+  for (const auto& [batch, neighbour] : {std::pair{2, 9}, {2, 10}, {3, 1}, {3, 40}})
+    EXPECT_EQ(first_row(batch, neighbour), alone);
   call.run();
   EXPECT_TRUE(call.matches_reference());
 }
@@ -122,7 +136,8 @@ TEST(PagedEdges, HighPagesActAsLowOnes) {
     paged_attention(out, last, cache, table.unsqueeze(0), int_array({32}, gpu()), {.k = last, .v = last});
     return out.values();
   };
-  const Array tokens = random_array(random, bf16, {1, 32, 8, 128}).to(gpu()), other = random_array(random, bf16, {1, 32, 8, 128}).to(gpu());
+  const Array tokens = random_array(random, bf16, {1, 32, 8, 128}).to(gpu()),
+              other = random_array(random, bf16, {1, 32, 8, 128}).to(gpu());
   for (const int queries : {1, 32}) EXPECT_EQ(fill(65536, tokens, queries), fill(0, tokens, queries));
   fill(65536, other, 1);
   const Array k(bf16, tokens.shape(), gpu()), v(bf16, tokens.shape(), gpu());
@@ -146,7 +161,8 @@ TEST(PagedEdges, AVastTableStillRuns) {
   PagedCall call({.spec = {16, 8, 64}, .group = 1, .lengths = std::vector(130, 16), .append = false});
   const Tensor& narrow = call.on(gpu(), "key_pages");
   const Tensor vast(narrow.data(), i32, {130, 1 << 25}, {narrow.stride(0), 0}, gpu());
-  paged_attention(call.on(gpu(), "out"), call.on(gpu(), "q"), call.cache(gpu()), vast, call.on(gpu(), "kv_lengths"), call.options(gpu()));
+  paged_attention(call.on(gpu(), "out"), call.on(gpu(), "q"), call.cache(gpu()), vast, call.on(gpu(), "kv_lengths"),
+                  call.options(gpu()));
   EXPECT_TRUE(call.matches_reference());
 }
 
@@ -154,7 +170,10 @@ TEST(PagedArguments, AreNamed) {
   const auto refused = [](const char* text, const std::function<void(PagedCall&)>& change) {
     PagedCall call({});
     change(call);
-    return fails_with(text, [&] { paged_attention(call.on(cpu, "out"), call.on(cpu, "q"), call.cache(cpu), call.table(cpu), call.on(cpu, "kv_lengths"), call.options(cpu)); });
+    return fails_with(text, [&] {
+      paged_attention(call.on(cpu, "out"), call.on(cpu, "q"), call.cache(cpu), call.table(cpu),
+                      call.on(cpu, "kv_lengths"), call.options(cpu));
+    });
   };
   EXPECT_TRUE(refused("a multiple of 2 heads", [](PagedCall& c) { c.arrays["q"] = Array(bf16, {1, 1, 3, 64}); }));
   EXPECT_TRUE(refused("v is missing", [](PagedCall& c) { c.arrays.erase("v"); }));

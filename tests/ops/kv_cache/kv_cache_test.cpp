@@ -9,9 +9,14 @@ namespace {
 /// Eight pages of four tokens, with two heads of 128 channels, on one device.
 struct SmallCache {
   SmallCache(Device device, DType dtype, CacheFormat format)
-      : device(device), spec{4, 2, 128, dtype, format}, storage(u8, {8, spec.page_bytes()}, std::vector<double>(8 * spec.page_bytes(), 255), device), cache(storage, spec) {}
+      : device(device),
+        spec{4, 2, 128, dtype, format},
+        storage(u8, {8, spec.page_bytes()}, std::vector<double>(8 * spec.page_bytes(), 255), device),
+        cache(storage, spec) {}
 
-  Array ints(const Dims& shape, const std::vector<double>& values, DType type = i32) const { return {type, shape, values, device}; }
+  Array ints(const Dims& shape, const std::vector<double>& values, DType type = i32) const {
+    return {type, shape, values, device};
+  }
 
   /// The keys of pages 0 to 7, in order.
   std::vector<double> keys() const {
@@ -26,18 +31,25 @@ struct SmallCache {
   KVCache cache;
 };
 
-std::vector<double> token(const std::vector<double>& values, int index) { return {values.begin() + 256 * index, values.begin() + 256 * (index + 1)}; }
+std::vector<double> token(const std::vector<double>& values, int index) {
+  return {values.begin() + 256 * index, values.begin() + 256 * (index + 1)};
+}
 
 class Cache : public testing::TestWithParam<std::tuple<DType, CacheFormat>> {
  protected:
   static SmallCache on(Device device) { return {device, std::get<0>(GetParam()), std::get<1>(GetParam())}; }
   /// Relative to the row, for normal values.
-  static double precision() { return std::array{0.0, 0.04, 0.011, 0.125}.at(static_cast<std::size_t>(std::get<1>(GetParam()))); }
+  static double precision() {
+    return std::array{0.0, 0.04, 0.011, 0.125}.at(static_cast<std::size_t>(std::get<1>(GetParam())));
+  }
 
   Random random{0};
   Array tokens = random_array(random, std::get<0>(GetParam()), {7, 2, 128});
 };
-INSTANTIATE_TEST_SUITE_P(, Cache, testing::Combine(testing::Values(bf16, f16), testing::Values(CacheFormat::plain, CacheFormat::fp8, CacheFormat::int8, CacheFormat::int4)));
+INSTANTIATE_TEST_SUITE_P(, Cache,
+                         testing::Combine(testing::Values(bf16, f16),
+                                          testing::Values(CacheFormat::plain, CacheFormat::fp8, CacheFormat::int8,
+                                                          CacheFormat::int4)));
 
 TEST_P(Cache, AppendsRaggedBatchesWithTheSameBytesEverywhere) {
   const SmallCache host = on(cpu), card = on(gpu());
@@ -49,7 +61,8 @@ TEST_P(Cache, AppendsRaggedBatchesWithTheSameBytesEverywhere) {
   const std::vector<double> keys = card.keys();
   EXPECT_TRUE(rows_match(keys, host.keys(), 128, 0, 1));
   int index = 0;
-  for (const int slot : {23, 8, 28, 29, 30, 31, 4}) EXPECT_TRUE(rows_match(token(keys, slot), token(tokens.values(), index++), 128, precision(), 1));
+  for (const int slot : {23, 8, 28, 29, 30, 31, 4})
+    EXPECT_TRUE(rows_match(token(keys, slot), token(tokens.values(), index++), 128, precision(), 1));
   EXPECT_EQ(std::ranges::count_if(keys, [](double x) { return !std::isnan(x); }), tokens.element_count());
 }
 
@@ -62,7 +75,8 @@ TEST_P(Cache, WritesBySlotAndCopiesPages) {
     c.cache.copy_pages(c.ints({2}, {2, 2}), c.ints({2}, {6, 4}, i64));
     const std::vector<double> keys = c.keys();
     EXPECT_FALSE(take_index_error(device));
-    for (const int slot : {9, 17, 25}) EXPECT_TRUE(rows_match(token(keys, slot), token(tokens.values(), 0), 128, precision(), 1));
+    for (const int slot : {9, 17, 25})
+      EXPECT_TRUE(rows_match(token(keys, slot), token(tokens.values(), 0), 128, precision(), 1));
     EXPECT_EQ(std::ranges::count_if(keys, [](double x) { return !std::isnan(x); }), 7 * 256);
   }
 }
@@ -93,7 +107,8 @@ TEST_P(Cache, KeepsConstantRowsAndAnyMagnitude) {
   const Array k(c.spec.dtype, tokens.shape(), values, gpu());
   c.cache.write(k, k, c.ints({7}, {0, 1, 2, 3, 4, 5, 6}));
   const std::vector<double> keys = c.keys();
-  for (int i = 0; i < 5; ++i) EXPECT_TRUE(rows_match(token(keys, i), token(k.values(), i), 128, i < 3 ? 0 : precision(), 1e-30)) << i;
+  for (int i = 0; i < 5; ++i)
+    EXPECT_TRUE(rows_match(token(keys, i), token(k.values(), i), 128, i < 3 ? 0 : precision(), 1e-30)) << i;
   EXPECT_TRUE(std::isnan(keys[5 * 256 + 9]));
 }
 

@@ -12,18 +12,18 @@ using Proxy = SharedMemory::Proxy;
 Action copy_chunk(Statement& s) {
   s.ignore({"cg", "ca", "shared", "global", "L2::128B", "L2::cache_hint"});
   const auto bytes = static_cast<u32>(s.operands.at(2).offset);
-  return per_lane(
-      [=, to = s.operands[0], from = s.operands[1], wanted = s.operands[s.operands.size() > 3 ? 3 : 2].registers[0]](Warp& w, int lane) {
-        const auto destination = static_cast<u32>(w.address(to, lane)), count = static_cast<u32>(w[wanted][lane]);
-        require(count <= bytes, "cp.async reads {} bytes for a copy of {}", count, bytes);
-        const u8* source = count == 0 ? nullptr : w.global(w.address(from, lane), count, bytes);
-        w.block->shared.begin_copy(destination, bytes);
-        w.copies.add(w.copies.open_group(), [=, &w] {
-          u8* out = w.block->shared.finish_copy(destination, bytes, Proxy::generic);
-          std::fill(std::copy_n(source, count, out), out + bytes, 0);
-          w.unfenced_writes.emplace_back(destination, bytes);
-        });
-      });
+  return per_lane([=, to = s.operands[0], from = s.operands[1],
+                   wanted = s.operands[s.operands.size() > 3 ? 3 : 2].registers[0]](Warp& w, int lane) {
+    const auto destination = static_cast<u32>(w.address(to, lane)), count = static_cast<u32>(w[wanted][lane]);
+    require(count <= bytes, "cp.async reads {} bytes for a copy of {}", count, bytes);
+    const u8* source = count == 0 ? nullptr : w.global(w.address(from, lane), count, bytes);
+    w.block->shared.begin_copy(destination, bytes);
+    w.copies.add(w.copies.open_group(), [=, &w] {
+      u8* out = w.block->shared.finish_copy(destination, bytes, Proxy::generic);
+      std::fill(std::copy_n(source, count, out), out + bytes, 0);
+      w.unfenced_writes.emplace_back(destination, bytes);
+    });
+  });
 }
 
 Action commit_chunks(Statement& s) {
@@ -111,9 +111,15 @@ Action prefetch(Statement& s) {
 }
 
 const InstructionFamily kFamily{
-    {"cp.async", copy_chunk},      {"cp.async.commit_group", commit_chunks}, {"cp.async.wait_group", wait_for_chunks},
-    {"cp.async.bulk", copy_bytes}, {"cp.async.bulk.tensor", copy_box},       {"cp.async.bulk.prefetch", prefetch},
-    {"prefetch", prefetch}, {"createpolicy", prefetch}, {"cp.async.mbarrier.arrive", hold_barrier_for_chunks},
+    {"cp.async", copy_chunk},
+    {"cp.async.commit_group", commit_chunks},
+    {"cp.async.wait_group", wait_for_chunks},
+    {"cp.async.bulk", copy_bytes},
+    {"cp.async.bulk.tensor", copy_box},
+    {"cp.async.bulk.prefetch", prefetch},
+    {"prefetch", prefetch},
+    {"createpolicy", prefetch},
+    {"cp.async.mbarrier.arrive", hold_barrier_for_chunks},
 };
 
 }  // namespace
