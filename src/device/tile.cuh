@@ -23,9 +23,9 @@ struct alignas(1024) SwizzledTile {
     return &chunks[column / kPanelColumns][row][(column % kPanelColumns / kChunkColumns) ^ (row % 8)];
   }
 
-  /// A warp sets every word of every row from `first_row` on.
-  WL_DEVICE void fill_rows_from(int first_row, u32 word) {
-    for (int i = first_row * 8 + lane_index(); i < kRows * 8; i += kWarpSize) {
+  /// A warp sets every word of some rows.
+  WL_DEVICE void fill_rows(int first_row, int end_row, u32 word) {
+    for (int i = first_row * 8 + lane_index(); i < end_row * 8; i += kWarpSize) {
       WL_UNROLL for (int panel = 0; panel < kPanels; ++panel) chunks[panel][i / 8][i % 8] = {word, word, word, word};
     }
   }

@@ -11,7 +11,7 @@ def python_examples(page):
     return "".join(re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL))
 
 
-@pytest.mark.parametrize("page", filter(python_examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(python_examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(device, page):
     names = {}
     exec(python_examples(page).replace('"cuda"', f'"{device}"'), names)

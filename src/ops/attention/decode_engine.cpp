@@ -28,9 +28,12 @@ class DecodeLauncher final : public Launcher {
 
     // A wide result needs more registers than two blocks would leave.
     resident_ = knobs.choose("resident_blocks", traits.value_channels <= 256 && fits(2, 8) ? 2 : 1, 1, 4);
-    for (stages_ = 3; stages_ > 2 && !fits(resident_, resident_ == 1 ? 16 : 8);) --stages_;
+    // More than 128 KB in flight on a multiprocessor only lengthens the queues.
+    const int tile_bytes = tile_.keys * key_bytes();
+    stages_ = 3;
+    if (resident_ * tile_bytes >= 64 << 10 || !fits(resident_, resident_ == 1 ? 16 : 8)) stages_ = 2;
     stages_ = knobs.choose("ring_stages", stages_, 2, 8);
-    unit_tiles_ = knobs.choose("unit_tiles", 1, 0, 16);
+    unit_tiles_ = knobs.choose("unit_tiles", tile_bytes < 24 << 10 ? 2 : 1, 0, 16);
     scouted_tiles_ = knobs.choose("scouted_tiles", gpu_.architecture >= 90 ? 2 : 0, 0, 16);
     knobs.require(fits(1, 16), "its tiles exceed shared memory");
   }
@@ -110,9 +113,11 @@ class DecodeLauncher final : public Launcher {
     const auto steps = [&] { return (std::max(problem.keys.capacity - 1, 0) >> step_shift) + 1; };
 
     for (; most_units * (steps() + unit_steps) > INT32_MAX; unit_steps = 0) ++step_shift;
-    const std::int64_t cost = most_units * (steps() + unit_steps);
     int resident = resident_;
     while (resident > 1 && !fits(resident, static_cast<int>(pass_rows))) --resident;
+    // With a block for every step there is nothing to balance.
+    if (!traits_.batch_invariant && most_units * steps() <= resident * gpu_.multiprocessors) unit_steps = 0;
+    const std::int64_t cost = most_units * (steps() + unit_steps);
 
     const std::int64_t team = traits_.batch_invariant
                                   ? std::min<std::int64_t>(kInvariantTeam, cost / device::kLeastInvariantShare + 1)

@@ -69,8 +69,7 @@ WL_DEVICE void load_side(const DecodeArguments& args, typename DecodeLayout<Conf
           *static_cast<StoredTile<Config, kChannels>*>(is_key ? static_cast<void*>(&tiles.keys) : &tiles.values);
       ptx::Barrier& full = cursor.wait_until_empty(shared.pipeline);
       cursor.advance();
-      reader.start_copy(tile.rows, first_key, 0, kChannels * code_bits(Config::kFormat) / 16);
-      if constexpr (Config::kFormat != kPlain) reader.start_copy(tile.parameters, first_key);
+      reader.start_stored_copy(tile, first_key);
       full.include_own_copies();
       __syncwarp();
       if (lane_index() == 0) full.arrive();

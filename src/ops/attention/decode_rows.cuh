@@ -4,24 +4,11 @@
 // rows its narrow side. A thread holds rows thread_column() and the next. Codes become values only in registers.
 #pragma once
 
-#include "device/tile.cuh"
 #include "ops/attention/decode_arguments.cuh"
 #include "ops/attention/scores.cuh"
-#include "ops/kv_cache/codec.cuh"
+#include "ops/kv_cache/stored_tile.cuh"
 
 namespace warploom::device {
-
-/// A tile of keys or values as the cache stores them.
-template <class Config, int kChannels, bool kQuantised = Config::kFormat != kPlain>
-struct StoredTile {
-  PermutedTile<typename Config::Element, Config::kBlockKeys, round_up(kChannels* code_bits(Config::kFormat) / 16, 16)>
-      rows;
-};
-
-template <class Config, int kChannels>
-struct StoredTile<Config, kChannels, true> : StoredTile<Config, kChannels, false> {
-  u32 parameters[Config::kBlockKeys];
-};
 
 template <class Config>
 class DecodeRows {

@@ -149,7 +149,7 @@ extern "C" __global__ void __launch_bounds__(HopperLayout<Config>::kThreads, 1)
     for (auto& pipeline : shared.q_pipelines) pipeline.init(4);
     shared.k_pipeline.init(4 * Layout::kWarpgroups * blocks, Layout::kLoadingWarps);
     shared.v_pipeline.init(4 * Layout::kWarpgroups * blocks, Layout::kLoadingWarps);
-    shared.ragged_values.init(1);
+    shared.ragged_values.init(Layout::kLoadingWarps);
     ptx::Barrier::fence_init();
   }
   __syncthreads();

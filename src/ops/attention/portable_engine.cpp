@@ -9,10 +9,10 @@ class PortableLauncher final : public Launcher {
   PortableLauncher(const Traits& traits, GpuInfo gpu, Knobs& knobs) : traits_(traits), gpu_(std::move(gpu)) {
     const bool wide_type = traits.element == f32;
     tile_.slice_channels = slice_channels(traits, wide_type ? 128 : 256);
-    // A second strip halves the traffic from shared memory, if its accumulators fit the registers. For sm_100
+    // A second strip halves the traffic from shared memory, if its accumulators fit the registers. For Blackwell
     // the compiler needs a few more than there are.
     const bool roomy = !wide_type && tile_.slice_channels <= 128 && !traits.has_bias && !traits.has_mask;
-    strips_ = knobs.choose("strips", roomy && traits.key_channels <= 128 && gpu_.architecture != 100 ? 2 : 1, 1, 2);
+    strips_ = knobs.choose("strips", roomy && traits.key_channels <= 128 && gpu_.architecture < 100 ? 2 : 1, 1, 2);
     warps_ = 4;
     tile_.keys = wide_type || strips_ * tile_.slice_channels > 192 ? 32 : 64;
     while (shared_bytes() > gpu_.shared_bytes_per_block && (tile_.keys > 16 || warps_ > 1)) {

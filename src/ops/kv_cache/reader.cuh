@@ -3,9 +3,8 @@
 #pragma once
 
 #include "device/ptx/sync.cuh"
-#include "device/tile.cuh"
 #include "ops/kv_cache/arguments.cuh"
-#include "ops/kv_cache/codec.cuh"
+#include "ops/kv_cache/stored_tile.cuh"
 
 namespace warploom::device {
 
@@ -57,6 +56,14 @@ class CacheReader {
     });
   }
 
+  /// Starts to copy some channels as they are stored, with their parameters.
+  template <int kChannels>
+  WL_DEVICE void start_stored_copy(StoredTile<Config, kChannels>& tile, int first_key, int first_channel = 0,
+                                   int channels = kChannels) const {
+    start_copy(tile.rows, first_key, first_channel / Codec::kPairs, channels / Codec::kPairs);
+    if constexpr (Codec::kQuantised) start_copy(tile.parameters, first_key);
+  }
+
   template <int kRows>
   WL_DEVICE void start_copy(u32 (&parameters)[kRows], int first_key) const {
     const Rows<kRows, 1> rows(*this, first_key);
@@ -96,13 +103,8 @@ class CacheReader {
           codes[i] = wanted && (first_chunk + i) * kChunkChannels < channels ? source[i] : uint4{};
         }
         const auto scales = Codec::scales(parameters, parameters);
-        WL_UNROLL for (int i = 0; i < kChunks * Codec::kPairs; ++i) {
-          const uint4& chunk = codes[i / Codec::kPairs];
-          const u32 words[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
-          const auto pair = [&](int j) {
-            return Codec::pair(words[(i % Codec::kPairs * 4 + j) / Codec::kPairs], j % Codec::kPairs, scales);
-          };
-          *tile.chunk(row, first_chunk * kChunkChannels + 8 * i) = {pair(0), pair(1), pair(2), pair(3)};
+        WL_UNROLL for (int i = 0; i < kChunks; ++i) {
+          expand_chunk<Codec>(tile, row, (first_chunk + i) * kChunkChannels, codes[i], scales);
         }
       });
     }
