@@ -52,6 +52,8 @@ unsigned long __cvta_generic_to_shared(const void*);
 float __uint_as_float(unsigned);
 unsigned __float_as_uint(float);
 unsigned __byte_perm(unsigned, unsigned, unsigned);
+double exp2(double), log2(double), rint(double), fmin(double, double), fmax(double, double), pow(double, double);
+float frexpf(float, int*), ldexpf(float, int), log2f(float);
 float fabsf(float), expf(float), logf(float), sqrtf(float), tanhf(float), rintf(float);
 float fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
 #pragma clang force_cuda_host_device end
