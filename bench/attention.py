@@ -131,7 +131,7 @@ def variants(_seed: int) -> Iterator[Row]:
 
     def variant(name: str, keys: int, score_mod: Function | None, **options: Any) -> Row:
         blocks = create_block_mask(lambda b, h, i, j: (i >= j) & (i - j < keys), None, None, shape.length, shape.length)
-        functions = {
+        functions: dict[str, Function] = {
             OURS: partial(warploom.attention, causal=True, **options),
             "FlexAttention": heads_first(flex, score_mod=score_mod, block_mask=blocks),
         }
@@ -146,7 +146,10 @@ def variants(_seed: int) -> Iterator[Row]:
 
 
 def with_score_tensor(shape: Shape, name: str, tensor: Any) -> Row:
-    functions = {OURS: lambda q, k, v, x: warploom.attention(q, k, v, **{name: x}), "cuDNN": sdpa("cuDNN")}
+    functions: dict[str, Function] = {
+        OURS: lambda q, k, v, x: warploom.attention(q, k, v, **{name: x}),
+        "cuDNN": sdpa("cuDNN"),
+    }
     times = time_together(functions, lambda: [*shape.inputs(), tensor.clone()], shape.nbytes)
     return Row("options", f"{shape} {name} {list(tensor.shape)}", times, shape.flops())
 
@@ -157,7 +160,7 @@ def packed(seed: int) -> Row:
     offsets, longest = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cuda"), max(lengths)
     shape = Shape(1, 32, 8, sum(lengths), 128, causal=True)
     flash = torch.ops.aten._flash_attention_forward
-    functions = {
+    functions: dict[str, Function] = {
         OURS: partial(warploom.attention, causal=True, cu_seqlens_q=offsets, cu_seqlens_k=offsets),
         "FlashAttention-2": lambda q, k, v: flash(q, k, v, offsets, offsets, longest, longest, 0.0, True, False)[0],
     }
@@ -189,7 +192,7 @@ def interfaces(_seed: int) -> Iterator[Row]:
     """The same function twice shows the harness's own noise."""
     shape = Shape(4, 16, 16, 4096, 128, causal=True)
     ours = partial(warploom.attention, causal=True)
-    functions = {
+    functions: dict[str, Function] = {
         OURS: ours,
         "itself": ours,
         "itself under torch.compile": torch.compile(lambda q, k, v: ours(q, k, v), fullgraph=True),
@@ -199,7 +202,8 @@ def interfaces(_seed: int) -> Iterator[Row]:
 
 def host(_seed: int) -> Iterator[Row]:
     warm, new_length = {}, {}
-    for name, function in {OURS: warploom.attention, "cuDNN": scaled_dot_product_attention}.items():
+    functions: dict[str, Function] = {OURS: warploom.attention, "cuDNN": scaled_dot_product_attention}
+    for name, function in functions.items():
 
         def inputs(length: int, name: str = name) -> list[Any]:
             return [x if name == OURS else x.transpose(1, 2) for x in Shape(1, 8, 8, length, 64).inputs()]

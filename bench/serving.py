@@ -36,7 +36,8 @@ class Batch:
         even = min(self.lengths) == max(self.lengths)
         context = f"context{self.lengths[0]}" if even else f"contexts {min(self.lengths)} to {max(self.lengths)}"
         extras = f" q{self.queries}" * (self.queries > 1) + f" page{self.page_size}" * (self.page_size != 64)
-        return f"b{len(self.lengths)} h{self.heads}/{self.kv_heads} {context} d{self.channels}{extras} {self.format or '16-bit'}"
+        sizes = f"b{len(self.lengths)} h{self.heads}/{self.kv_heads} {context} d{self.channels}"
+        return f"{sizes}{extras} {self.format or '16-bit'}"
 
     @property
     def nbytes(self) -> float:
@@ -53,8 +54,8 @@ class Batch:
     def inputs(self) -> list[Any]:
         pages = [-(-length // self.page_size) for length in self.lengths]
         cache = warploom.KVCache(
-            sum(pages), self.page_size, self.kv_heads, self.channels, dtype=self.dtype, format=self.format, device="cuda",
-            value_dim=512 if self.latent else None, values_in_keys=self.latent,
+            sum(pages), self.page_size, self.kv_heads, self.channels, dtype=self.dtype, format=self.format,
+            device="cuda", value_dim=512 if self.latent else None, values_in_keys=self.latent,
         )  # fmt: skip
         slots = sum(pages) * self.page_size
         k, v = (self.tokens(slots, self.kv_heads, 1)[0] for _ in "kv")

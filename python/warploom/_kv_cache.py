@@ -7,7 +7,7 @@ from warploom._dispatch import Array, call
 from warploom._errors import InvalidArgumentError
 from warploom._frameworks import allocate_bytes, dtype_name
 
-PageTable = Array | tuple[Array, Array]
+PageTable = Any  # An array, or a pair of them.
 
 
 def table_pair(page_table: Any) -> tuple[Any, Any]:
@@ -75,7 +75,7 @@ class KVCache:
         return cache
 
     def append(
-        self, k: Array, v: Array | None, page_table: PageTable[Array], starts: Array, *, cu_seqlens: Array | None = None
+        self, k: Array, v: Array | None, page_table: PageTable, starts: Array, *, cu_seqlens: Array | None = None
     ) -> None:
         """Writes tokens after the `starts[b]` that sequence b already has. `starts` is int32 [batch]."""
         call("cache_append", (k, v, self.storage, *self._rest, *table_pair(page_table), starts, cu_seqlens))
@@ -84,9 +84,7 @@ class KVCache:
         """Writes each token to slot `page * page_size + index`. `slots` is int32 or int64; -1 skips its token."""
         call("cache_write", (k, v, self.storage, *self._rest, slots))
 
-    def gather(
-        self, page_table: PageTable[Array], lengths: Array, *, max_length: int | None = None
-    ) -> tuple[Array, Array]:
+    def gather(self, page_table: PageTable, lengths: Array, *, max_length: int | None = None) -> tuple[Array, Array]:
         """Keys and values as [batch, position, head, channel], with zeros past `lengths`.
 
         There are `max_length` positions, or as many as the table covers.

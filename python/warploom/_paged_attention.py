@@ -11,7 +11,7 @@ from warploom._rope import Rope, rope_numbers
 def paged_attention(
     q: Array,
     cache: KVCache,
-    page_table: PageTable[Array],
+    page_table: PageTable,
     kv_lengths: Array,
     *,
     k: Array | None = None,
@@ -43,7 +43,7 @@ def paged_attention(
 
     Args:
         q: [batch, position, head, channel], or [token, head, channel] with `cu_seqlens_q`.
-        kv_lengths: int32 [batch], counting this call's tokens too. A sequence of length zero is skipped and gives zeros.
+        kv_lengths: int32 [batch], counting this call's tokens too. A sequence of length zero gives zeros.
         k: With `v`, one for each query. They are stored at the end of each sequence before it is read.
         q_bias: [head, channel], of the type of `q`. Likewise `k_bias` and `v_bias`.
         rope: Rotates `q` and `k`. For `positions` and `rope_bases`, see `apply_rope`.

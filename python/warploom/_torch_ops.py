@@ -104,7 +104,8 @@ def _gathered(storage: Any, value_pool: Any, layout: Any, table: Any, *rest: Any
 
 cache_gather = _operator(
     "cache_gather",
-    f"(Tensor storage, Tensor? value_pool, int[]? layout, {_TABLES}, Tensor lengths, SymInt? max_length) -> (Tensor, Tensor)",
+    f"(Tensor storage, Tensor? value_pool, int[]? layout, {_TABLES}, Tensor lengths, SymInt? max_length)"
+    " -> (Tensor, Tensor)",
     _gathered,
 )
 

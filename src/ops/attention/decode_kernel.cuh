@@ -20,7 +20,7 @@ class DecodeMath : DecodeLayout<Config> {
   WL_DEVICE DecodeMath(const DecodeArguments& args, int warp)
       : args_(args), forward_(args.forward), warp_(warp), segment_(shared().segments[warp]) {}
 
-  WL_DEVICE void run(Layout::Schedule& schedule) {
+  WL_DEVICE void run(typename Layout::Schedule& schedule) {
     Cursor<Config::kStages> cursor;
     while (true) {
       const Segment next = schedule.next();

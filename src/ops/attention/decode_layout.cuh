@@ -35,8 +35,8 @@ struct DecodeLayout {
     Segment segments[kMathWarps];  ///< Each warp's copy, to spare registers.
     Pipeline<Config::kStages> pipeline;
     Pipeline<4> appended;  ///< A step for each segment that holds new tokens.
-    Schedule::Shared schedule;
-    EarlySchedule::Shared early_schedule;
+    typename Schedule::Shared schedule;
+    typename EarlySchedule::Shared early_schedule;
     RopeTable<Config> rope;
   };
   static_assert(sizeof(Shared) <= Config::kQueryOffset);
@@ -44,7 +44,7 @@ struct DecodeLayout {
   static WL_DEVICE Shared& shared() { return shared_memory<Shared>(); }
   /// They come last, and the launch makes room for as many as the call has.
   static WL_DEVICE auto* queries() {
-    return reinterpret_cast<DecodeRows<Config>::QueryRow*>(&shared_memory<u8>() + Config::kQueryOffset);
+    return reinterpret_cast<typename DecodeRows<Config>::QueryRow*>(&shared_memory<u8>() + Config::kQueryOffset);
   }
 };
 

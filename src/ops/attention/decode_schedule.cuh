@@ -18,7 +18,7 @@ class DecodeSchedule {
 
  public:
   struct Shared {
-    Scan::Shared scan;
+    typename Scan::Shared scan;
     struct {
       u32 start;
       int entry;
