@@ -21,14 +21,14 @@ bool all_finite(const std::vector<double>& values) {
 }
 
 /// One kernel serves every test that gives lengths.
-Scenario ragged(std::vector<int> query_lengths, std::vector<int> key_lengths, bool packed) {
+Scenario ragged(const std::vector<int>& query_lengths, const std::vector<int>& key_lengths, bool packed) {
   return {.batch = static_cast<int>(key_lengths.size()),
           .keys = 128,
           .heads = 1,
           .options = {.causal = true},
           .statistics = true,
-          .query_lengths = std::move(query_lengths),
-          .key_lengths = std::move(key_lengths),
+          .query_lengths = query_lengths,
+          .key_lengths = key_lengths,
           .packed_queries = packed,
           .packed_keys = packed};
 }
@@ -98,7 +98,8 @@ TEST_P(EdgeCase, ExtremeScores) {
            .options = {.scale = 0.3},
            .mask = Dims{70, 300},
            .q_values = [=](const Dims& at) { return at[3] == 0 ? sign * size : 0; },
-           .k_values = [=](const Dims& at) { return size * static_cast<double>(3 + at[1] * 7 % 5 + at[1] / 150); }},
+           .k_values =
+               [=](const Dims& at) { return size * static_cast<double>(3 + at[1] * 7 % 5 + (at[1] >= 150 ? 1 : 0)); }},
           GetParam()));
     }
   }

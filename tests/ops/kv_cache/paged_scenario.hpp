@@ -27,7 +27,7 @@ struct PagedScenario {
 
 class PagedCall {
  public:
-  explicit PagedCall(const PagedScenario& scenario);
+  explicit PagedCall(const PagedScenario& given);
 
   /// Runs on the GPU with `engine`, or eagerly if that is empty.
   void run(const std::string& engine = "", Stream stream = {});
