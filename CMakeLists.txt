@@ -32,7 +32,8 @@ add_custom_command(
   VERBATIM)
 
 # The tests link these objects directly, to reach what the shared library hides.
-file(GLOB_RECURSE library_files CONFIGURE_DEPENDS src/core/*.cpp src/expr/*.cpp src/runtime/*.cpp src/plan/*.cpp src/ops/*.cpp)
+file(GLOB_RECURSE library_files CONFIGURE_DEPENDS src/core/*.cpp src/expr/*.cpp src/runtime/*.cpp src/plan/*.cpp src/ops/*.cpp src/graph/*.cpp
+     src/named/*.cpp)
 add_library(warploom_objects OBJECT ${library_files})
 target_include_directories(warploom_objects PUBLIC include src)
 target_compile_definitions(warploom_objects PRIVATE WARPLOOM_VERSION="${PROJECT_VERSION}")

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def families() -> dict[str, Callable[[int], Iterator[Row]]]:
-    from bench import attention, serving
+    from bench import attention, rows, serving
 
     return {
         f.__name__: f
@@ -29,6 +29,10 @@ def families() -> dict[str, Callable[[int], Iterator[Row]]]:
             serving.serving,
             serving.prefill,
             serving.serving_host,
+            rows.rows,
+            rows.fresh_rows,
+            rows.more_rows,
+            rows.rows_host,
         )
     }
 

@@ -45,6 +45,10 @@ def replay_microseconds(graph: Any, calls: int) -> float:
     return milliseconds * 1e3 / calls
 
 
+def first_result(calls: Sequence[Any]) -> Any:
+    return (calls[0][0] if isinstance(calls[0], tuple) else calls[0]).float()
+
+
 def time_together(
     functions: Mapping[str, Function],
     make_inputs: Callable[[], Sequence[Any]],
@@ -64,9 +68,9 @@ def time_together(
             samples[name].append(replay_microseconds(graph, calls))
 
     first, *others = graphs
-    expected = graphs[first][1][0].float()
+    expected = first_result(graphs[first][1])
     for name in others if tolerance is not None else ():
-        error = float((graphs[name][1][0].float() - expected).norm() / expected.norm())
+        error = float((first_result(graphs[name][1]) - expected).norm() / expected.norm())
         if not error <= (tolerance or 0):
             raise AssertionError(f"{name} and {first} differ by {error:.3g}")
     return {name: round(statistics.median(times[1:]), 2) for name, times in samples.items()}

@@ -11,7 +11,7 @@ set_target_properties(warploom_simulator PROPERTIES OUTPUT_NAME cuda SOVERSION 1
 set(embedded ${PROJECT_BINARY_DIR}/embedded_sources.cpp)
 set_source_files_properties(${embedded} PROPERTIES GENERATED ON COMPILE_DEFINITIONS embedded_sources=original_sources)
 
-file(GLOB_RECURSE test_files CONFIGURE_DEPENDS *_test.cpp support/*.cpp ops/*.cpp)
+file(GLOB_RECURSE test_files CONFIGURE_DEPENDS *_test.cpp support/*.cpp ops/*.cpp graph/*.cpp)
 list(REMOVE_DUPLICATES test_files)
 add_executable(warploom_tests ${test_files} ${embedded})
 add_dependencies(warploom_tests warploom_simulator warploom_kernels)

@@ -19,30 +19,34 @@ struct Window {
 };
 
 /// All options combine. Scores are scaled, capped, given bias and ALiBi, and masked, in that order.
-struct AttentionOptions {
+/// `Input` is `Tensor`, or `Expr` in a graph.
+template <class Input>
+struct BasicAttentionOptions {
   bool causal = false;
   std::optional<double> scale{};  ///< 1/sqrt(channels) by default.
   Window window{};
   Alignment alignment = Alignment::bottom_right;
 
-  std::optional<Tensor> bias{};          ///< float32 or q's type; broadcasts to [batch, head, query, key].
-  std::optional<Tensor> mask{};          ///< boolean, true keeps; broadcasts like `bias`.
-  std::optional<double> softcap{};       ///< A score s becomes softcap * tanh(s / softcap).
-  std::optional<Tensor> alibi_slopes{};  ///< [head] or [batch, head]; adds -slope * |distance from the diagonal|.
-  std::optional<Tensor> sinks{};         ///< [head]; a logit, not scaled, that joins the softmax and has no value.
+  std::optional<Input> bias{};          ///< float32 or q's type; broadcasts to [batch, head, query, key].
+  std::optional<Input> mask{};          ///< boolean, true keeps; broadcasts like `bias`.
+  std::optional<double> softcap{};      ///< A score s becomes softcap * tanh(s / softcap).
+  std::optional<Input> alibi_slopes{};  ///< [head] or [batch, head]; adds -slope * |distance from the diagonal|.
+  std::optional<Input> sinks{};         ///< [head]; a logit, not scaled, that joins the softmax and has no value.
 
-  std::optional<Tensor> q_lengths{};     ///< int32 [batch]. Rows past a length give zeros.
-  std::optional<Tensor> kv_lengths{};    ///< int32 [batch]. Keys past a length may hold anything.
-  std::optional<Tensor> cu_seqlens_q{};  ///< int32 [batch + 1], the running total of query lengths.
-  std::optional<Tensor> cu_seqlens_k{};  ///< The same for keys.
+  std::optional<Input> q_lengths{};     ///< int32 [batch]. Rows past a length give zeros.
+  std::optional<Input> kv_lengths{};    ///< int32 [batch]. Keys past a length may hold anything.
+  std::optional<Input> cu_seqlens_q{};  ///< int32 [batch + 1], the running total of query lengths.
+  std::optional<Input> cu_seqlens_k{};  ///< The same for keys.
 
   /// Further results, each float32 [batch, head, query], or [head, token] for packed queries.
-  std::optional<Tensor> lse{};      ///< The natural logarithm of the softmax's denominator.
-  std::optional<Tensor> row_max{};  ///< The largest score.
-  std::optional<Tensor> row_sum{};  ///< The sum of exp(score - row_max).
+  std::optional<Input> lse{};      ///< The natural logarithm of the softmax's denominator.
+  std::optional<Input> row_max{};  ///< The largest score.
+  std::optional<Input> row_sum{};  ///< The sum of exp(score - row_max).
 
   bool batch_invariant = false;  ///< A sequence's result has the same bits in any batch, at some cost in speed.
 };
+
+using AttentionOptions = BasicAttentionOptions<Tensor>;
 
 /// out = softmax(scale * q k^T) v.
 ///

@@ -1,14 +1,18 @@
 #pragma once
 
+#include "warploom/activation.hpp"
 #include "warploom/array.hpp"
 #include "warploom/attention.hpp"
 #include "warploom/dtype.hpp"
 #include "warploom/error.hpp"
 #include "warploom/expr.hpp"
+#include "warploom/graph.hpp"
 #include "warploom/kv_cache.hpp"
+#include "warploom/norm.hpp"
 #include "warploom/paged_attention.hpp"
 #include "warploom/plan.hpp"
 #include "warploom/rope.hpp"
+#include "warploom/softmax.hpp"
 #include "warploom/stream.hpp"
 #include "warploom/system.hpp"
 #include "warploom/tensor.hpp"

@@ -6,5 +6,7 @@ namespace warploom::python {
 
 void bind_attention(nanobind::module_& module);
 void bind_serving(nanobind::module_& module);
+void bind_expressions(nanobind::module_& module);
+void bind_graphs(nanobind::module_& module);
 
 }  // namespace warploom::python

@@ -1,6 +1,7 @@
 #include "call.hpp"
 
 #include <algorithm>
+#include <array>
 
 namespace warploom::python {
 namespace {
@@ -10,14 +11,18 @@ std::optional<DType> dtype_of(DLDataType type) {
     int code;
     DType dtype;
   };
-  constexpr std::array<Match, 8> kMatches{{{kDLBfloat, bf16},
-                                           {kDLFloat, f16},
-                                           {kDLFloat, f32},
-                                           {kDLFloat, f64},
-                                           {kDLInt, i32},
-                                           {kDLInt, i64},
-                                           {kDLUInt, u8},
-                                           {kDLBool, boolean}}};
+  constexpr std::array<Match, 12> kMatches{{{kDLBfloat, bf16},
+                                            {kDLFloat, f16},
+                                            {kDLFloat, f32},
+                                            {kDLFloat, f64},
+                                            {kDLInt, i32},
+                                            {kDLInt, i64},
+                                            {kDLUInt, u8},
+                                            {kDLBool, boolean},
+                                            {kDLInt, i8},
+                                            {kDLFloat8_e4m3fn, e4m3},
+                                            {kDLFloat8_e5m2, e5m2},
+                                            {kDLFloat8_e8m0fnu, e8m0}}};
   for (const Match& match : kMatches) {
     if (type.code == match.code && type.bits == 8 * size_of(match.dtype) && type.lanes == 1) return match.dtype;
   }
@@ -36,10 +41,24 @@ int place_among(const char* operation, const char* name, std::string_view text,
   return static_cast<int>(found - choices.begin());
 }
 
-Call::Call(const char* operation, const nb::tuple& arguments, bool dispatched, const char* first_name)
+DType dtype_named(std::string_view name) {
+  std::vector<std::string_view> names;
+  for (int type = 0; type <= static_cast<int>(f64); ++type) {
+    if (names.emplace_back(name_of(static_cast<DType>(type))) == name) return static_cast<DType>(type);
+  }
+  reject("the type is '{}'; expected one of {}", name, fmt::join(names, ", "));
+}
+
+Expr::Type type_named(std::string_view name) {
+  return static_cast<Expr::Type>(place_among("Expr", "kind", name, {"bool", "int", "float"}));
+}
+
+Call::Call(const char* operation, const nb::tuple& arguments, bool dispatched, const char* first_name,
+           std::size_t first_place)
     : operation_(operation),
       arguments_(arguments),
-      first_(next()),
+      first_place_(first_place),
+      first_(arguments[first_place]),
       type_(ArrayType::of(first_)),
       may_dispatch_(!dispatched && type_.is_torch) {
   if (!type_.framework) wrong_type(first_name, first_, "a PyTorch, CuPy, JAX or NumPy array");
@@ -55,9 +74,16 @@ Call::Call(const char* operation, const nb::tuple& arguments, bool dispatched, c
 }
 
 nb::handle Call::next() {
+  if (taken_ == first_place_) ++taken_;
   PyObject* argument = PyTuple_GetItem(arguments_.ptr(), static_cast<Py_ssize_t>(taken_++));
   if (argument == nullptr) throw nb::python_error();
   return argument;
+}
+
+bool Call::skip_none() {
+  const bool none = next().is_none();
+  if (!none) --taken_;
+  return none;
 }
 
 void Call::wrong_type(const char* name, nb::handle argument, const char* expected) const {
@@ -129,7 +155,8 @@ Tensor Call::convert(const char* name, const DLTensor& tensor) const {
   const std::optional<DType> dtype = dtype_of(tensor.dtype);
   if (!dtype) {
     reject(
-        "{}: {} has an unsupported {}-bit type (DLPack code {}); expected a float, bool, uint8, int32 or int64 array",
+        "{}: {} has an unsupported {}-bit type (DLPack code {}); expected a float, bool, uint8, int8, int32 or int64 "
+        "array",
         operation_, name, tensor.dtype.bits, tensor.dtype.code);
   }
   const int place = tensor.device.device_type;
@@ -150,7 +177,7 @@ nb::object Call::make_array(const Dims& shape, DType dtype) const {
 }
 
 Tensor Call::result(const Dims& shape, DType dtype, bool keep_order) {
-  nb::object& array = results_.at(result_count_++);
+  nb::object& array = results_.emplace_back();
   array = keep_order && shape == first_view_.shape() && dtype == first_view_.dtype() ? type_.empty_like(first_)
                                                                                      : make_array(shape, dtype);
   return read("a result", array, type_);
@@ -158,9 +185,9 @@ Tensor Call::result(const Dims& shape, DType dtype, bool keep_order) {
 
 nb::object Call::finish() {
   if (!type_.finish.is_none()) type_.finish(first_);
-  if (result_count_ == 1) return std::move(results_[0]);
+  if (results_.size() == 1) return std::move(results_[0]);
   nb::list all;
-  for (std::size_t i = 0; i < result_count_; ++i) all.append(results_[i]);
+  for (const nb::object& result : results_) all.append(result);
   return nb::tuple(all);
 }
 

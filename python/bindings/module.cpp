@@ -52,4 +52,6 @@ NB_MODULE(_core, module) {
   warploom::python::bind_system(module);
   warploom::python::bind_attention(module);
   warploom::python::bind_serving(module);
+  warploom::python::bind_expressions(module);
+  warploom::python::bind_graphs(module);
 }

@@ -3,26 +3,61 @@
 import os.path
 import sys
 
-from warploom import _core
+from warploom import _core, expr
+from warploom._activation import activate, activate_backward, gelu, relu, silu
 from warploom._attention import attention, merge_attention
 from warploom._core import gpu_count, take_index_error
 from warploom._errors import Error, InvalidArgumentError, UnavailableError
+from warploom._graph import Graph, GraphPlan
 from warploom._kv_cache import KVCache
+from warploom._norm import layer_norm, norm_backward, rms_norm
 from warploom._paged_attention import paged_attention
+from warploom._quantize import (
+    Quantization,
+    QuantizedTensor,
+    dequantize,
+    quantize,
+    quantize_many,
+    transpose,
+    update_scaling,
+)
 from warploom._rope import Rope, apply_rope
+from warploom._softmax import softmax, softmax_backward
+from warploom.expr import Expr
 
 __all__ = [
     "Error",
+    "Expr",
+    "Graph",
+    "GraphPlan",
     "InvalidArgumentError",
     "KVCache",
+    "Quantization",
+    "QuantizedTensor",
     "Rope",
     "UnavailableError",
+    "activate",
+    "activate_backward",
     "apply_rope",
     "attention",
+    "dequantize",
+    "expr",
+    "gelu",
     "gpu_count",
+    "layer_norm",
     "merge_attention",
+    "norm_backward",
     "paged_attention",
+    "quantize",
+    "quantize_many",
+    "relu",
+    "rms_norm",
+    "silu",
+    "softmax",
+    "softmax_backward",
     "take_index_error",
+    "transpose",
+    "update_scaling",
 ]
 __version__: str = _core.version()
 

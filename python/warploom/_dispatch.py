@@ -8,12 +8,23 @@ from warploom import _core
 Array = TypeVar("Array")
 
 
+def is_tracing() -> bool:
+    """Whether torch.compile is reading this code, and so cannot follow it into the library."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
 def call(name: str, arguments: tuple[Any, ...]) -> Any:
     """`arguments` follow the operator's schema in _torch_ops.py."""
-    torch = sys.modules.get("torch")
-    compiling = torch is not None and torch.compiler.is_dynamo_compiling()
-    if compiling or (results := getattr(_core, name)(arguments, False)) is None:
+    if is_tracing() or (results := getattr(_core, name)(arguments, False)) is None:
         from warploom import _torch_ops
 
         return getattr(_torch_ops, name)(*arguments)
     return results
+
+
+def through_torch(target: Any, arguments: tuple[Any, ...]) -> Any:
+    """Runs a graph, given its plan's key or a named operation's spec."""
+    from warploom import _torch_graphs
+
+    return _torch_graphs.call(target, *arguments)

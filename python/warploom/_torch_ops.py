@@ -25,7 +25,7 @@ def _operator(name: str, schema: str, shapes: Callable[..., Any], adapt: Callabl
     return operator
 
 
-def _listed(results: Any) -> list[Any]:
+def listed(results: Any) -> list[Any]:
     return list(results) if isinstance(results, tuple) else [results]
 
 
@@ -45,7 +45,7 @@ _attention = _operator(
     " Tensor? sinks, Tensor? q_lengths, Tensor? kv_lengths, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k,"
     " bool batch_invariant, str engine, bool return_lse, bool return_max_sum) -> Tensor[]",
     lambda q, k, v, *rest: _attention_results(q, v.size(-1), rest[-2] + 2 * rest[-1]),
-    _listed,
+    listed,
 )
 
 

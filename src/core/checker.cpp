@@ -105,6 +105,11 @@ Tensor Checker::broadcast(std::string_view name, const Tensor& tensor, const Dim
   return {tensor.data(), tensor.dtype(), shape, strides, tensor.device()};
 }
 
+std::pair<std::intptr_t, std::intptr_t> byte_range(const Tensor& tensor) {
+  const Extent extent(tensor);
+  return {extent.begin, extent.end};
+}
+
 bool has_aligned_rows(const Tensor& tensor, int bytes) {
   std::int64_t bits = address_of(tensor);
   for (int axis = 0; axis + 1 < tensor.rank(); ++axis) {

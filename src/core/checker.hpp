@@ -52,6 +52,9 @@ class Checker {
 /// For `Checker::Named`.
 inline const Tensor* given(const std::optional<Tensor>& tensor) { return tensor ? &*tensor : nullptr; }
 
+/// The addresses from a tensor's lowest element to the end of its highest. It must not be empty.
+std::pair<std::intptr_t, std::intptr_t> byte_range(const Tensor& tensor);
+
 /// Whether the address and every stride but the last are multiples of `bytes`, and the last axis is contiguous.
 bool has_aligned_rows(const Tensor& tensor, int bytes);
 

@@ -15,6 +15,6 @@ struct SmallFloat {
   std::uint32_t encode(double value) const;
 };
 
-inline constexpr SmallFloat kFloat16{5, 10}, kBfloat16{8, 7}, kFloat8E4M3{4, 3, true};
+inline constexpr SmallFloat kFloat16{5, 10}, kBfloat16{8, 7}, kFloat8E4M3{4, 3, true}, kFloat8E5M2{5, 2};
 
 }  // namespace warploom

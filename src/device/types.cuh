@@ -14,6 +14,7 @@
 namespace warploom::device {
 
 using u8 = unsigned char;
+using i8 = signed char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -25,6 +26,23 @@ struct f16 {
 
 struct bf16 {
   u16 bits;
+};
+
+struct e4m3 {
+  u8 bits;
+};
+
+struct e5m2 {
+  u8 bits;
+};
+
+struct e8m0 {
+  u8 bits;
+};
+
+/// Any byte but zero is true.
+struct boolean {
+  u8 bits;
 };
 
 /// A tensor's address, and its strides in elements. Packed tensors have a batch stride of zero.

@@ -1,40 +1,102 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "expr/index.hpp"
 #include "warploom/expr.hpp"
 
 namespace warploom {
+
+/// The gradients for a node's operands, given the node `y` and its own gradient `g`. One that is left out is zero.
+/// A rule keeps no `Expr` or size of its own, since nodes are copied with new operands.
+using GradientRule = std::function<std::vector<std::optional<Expr>>(const Expr& y, const Expr& g)>;
 
 /// Everything about one scalar operation. Adding an operation is adding one of these, in operations.cpp.
 struct ExprOperation {
   enum class Typing {
     arithmetic,  ///< Integer or real operands; the result has their type.
     real,        ///< Operands and result are real.
+    bits,        ///< Boolean or integer operands; the result has their type.
     comparison,  ///< Operands of one type; the result is boolean.
     logic,       ///< Operands and result are boolean.
     selection,   ///< A boolean, then two operands of the result's type.
+    identity,
   };
 
   Typing typing;
   /// Format strings over the operands: for people, and for device code (see device/math.cuh).
   std::string_view text, code;
   double (*evaluate)(double, double, double);
+  std::vector<std::optional<Expr>> (*gradient)(const Expr& y, const Expr& g);
 };
 
-/// An operation, a variable (it has a name) or a constant.
+class ExternalOperation;
+
 struct Expr::Node {
-  Type type;
-  const ExprOperation* operation = nullptr;
+  enum class Kind {
+    constant,
+    variable,
+    index,          ///< The value of `source[0]`.
+    pointwise,      ///< `operation` on operands that broadcast.
+    view,           ///< The operand's element at `source`. If it has each one once, `target` is the reverse.
+    concatenation,  ///< Along `axis`.
+    reduction,      ///< Folds `blocks` of the operand with `operation`, starting from `value`.
+    partial,        ///< The same, but leaves [parts, elements] for another reduction to finish. Made by fusion.
+    custom,         ///< The first operand. The others are only for `rule`.
+    external,       ///< An operation with kernels of its own.
+  };
+
+  Kind kind = Kind::constant;
+  Type type = Type::real;
+  std::optional<DType> dtype{};  ///< Scalars and constants have none.
+  Indices shape{};
   std::vector<Expr> operands{};
+  std::string name{};  ///< Of a variable, or of what made the node.
+
+  const ExprOperation* operation = nullptr;
   Type operand_type = Type::real;  ///< What the operands are converted to.
-  std::string name{};
+  bool rounds = false;             ///< The result is rounded to `dtype`.
   double value = 0;
+
+  /// In these, coordinate n is axis n: of the node in `source`, and of the operand in `target`.
+  Indices source{};
+  std::optional<Indices> target{};
+  int axis = 0;
+  std::vector<int> blocks{};  ///< For each axis, how many elements fold into one. Zero is all.
+  bool unsplit = false;       ///< One group of threads must fold each result, whatever the sizes.
+
+  std::vector<std::pair<Index, Index>> equal_sizes{};  ///< What has to hold when the graph runs.
+  GradientRule rule{};
+  std::shared_ptr<const ExternalOperation> external{};
+
+  // Set by `make_expr`.
   int depth = 1;
+  bool exact = false;  ///< Storing the value as `dtype` loses nothing.
 };
 
+using NodeKind = Expr::Node::Kind;
+
+Expr make_expr(Expr::Node node);
 Expr apply(const ExprOperation& operation, std::vector<Expr> operands);
+Expr tensor_variable(const std::string& name, DType dtype, Indices shape);
+/// Notes in `node` that two sizes are equal, and gives the better known. Gives nothing if they cannot be.
+std::optional<Index> equate(Expr::Node& node, const Index& a, const Index& b);
+
+Expr::Type type_for(DType dtype);
+/// What a node's value becomes once `operation` has given it.
+double finish_value(const Expr::Node& node, double value);
+
+inline const Indices& shape_of(const Expr& x) { return x.node().shape; }
+/// Where an operand of `shape` is read for the result at `place`.
+Indices broadcast_place(const Indices& shape, const Indices& place);
+
+/// Each node that `roots` need, once, after its operands. It does not look beneath those that `stop` accepts.
+std::vector<Expr> nodes_under(std::span<const Expr> roots, const std::function<bool(const Expr&)>& stop = {});
+/// A copy of the formulas. `change` gets each original node, and its copy with new operands, and gives what replaces
+/// it.
+std::vector<Expr> rewrite(std::span<const Expr> roots, const std::function<Expr(const Expr&, Expr::Node)>& change);
 
 }  // namespace warploom

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <functional>
 #include <map>
 
+#include "core/device_type.hpp"
 #include "core/fail.hpp"
 
 namespace warploom {
@@ -13,55 +13,98 @@ namespace {
 
 using Type = Expr::Type;
 
-std::string_view device_type(Type type) {
-  return type == Type::real ? "float" : type == Type::integer ? "int" : "bool";
+std::string constant_text(Type type, double value) {
+  if (type == Type::boolean) return value != 0 ? "true" : "false";
+  return fmt::format("{}", value);
 }
 
-double as_type(Type type, double value) {
-  if (type == Type::boolean) return value != 0 ? 1 : 0;
-  return type == Type::integer ? static_cast<std::int32_t>(std::llrint(std::trunc(value))) : value;
-}
-
-std::string constant_text(const Expr::Node& node) {
-  if (node.type == Type::boolean) return node.value != 0 ? "true" : "false";
-  return fmt::format("{}", node.value);
-}
-
-std::string constant_code(const Expr::Node& node) {
-  if (node.type != Type::real) return constant_text(node);
-  const auto value = static_cast<float>(node.value);
-  if (std::isfinite(value)) return fmt::format("{:.8e}f", value);
-  return fmt::format("__uint_as_float({:#x}u)", std::bit_cast<std::uint32_t>(value));
-}
-
-std::string fill(std::string_view pattern, const std::array<std::string, 3>& operands) {
+std::string fill(std::string_view pattern, std::vector<std::string> operands) {
+  operands.resize(3);
   return fmt::format(fmt::runtime(pattern), operands[0], operands[1], operands[2]);
+}
+
+std::vector<Expr> checked_nodes(const Expr& expr) {
+  std::vector<Expr> nodes = nodes_under({&expr, 1});
+  std::map<std::string_view, Type> types;
+  for (const Expr& x : nodes) {
+    if (x.node().kind == NodeKind::variable && types.emplace(x.node().name, x.type()).first->second != x.type()) {
+      reject("Expr: the variable '{}' has two different types", x.node().name);
+    }
+  }
+  return nodes;
 }
 
 }  // namespace
 
+std::string_view device_type(Type type) {
+  return type == Type::real ? "float" : type == Type::integer ? "int" : "bool";
+}
+
+std::string constant_code(Type type, double value) {
+  if (type != Type::real) return constant_text(type, value);
+  const auto single = static_cast<float>(value);
+  if (std::isfinite(single)) return fmt::format("{:.8e}f", single);
+  return fmt::format("__uint_as_float({:#x}u)", std::bit_cast<std::uint32_t>(single));
+}
+
+std::string operation_code(const Expr::Node& node, std::span<const std::string> operands) {
+  std::vector<std::string> converted;
+  for (const std::string& operand : operands) {
+    const bool is_condition = converted.empty() && node.operation->typing == ExprOperation::Typing::selection;
+    converted.push_back(is_condition ? operand : fmt::format("{}({})", device_type(node.operand_type), operand));
+  }
+  const std::string code = fill(node.operation->code, converted);
+  return node.rounds ? fmt::format("decode(encode<{}>({}))", device_type(*node.dtype), code) : code;
+}
+
+std::string formula_text(const Expr& expr) {
+  const std::vector<Expr> nodes = checked_nodes(expr);
+  std::map<const Expr::Node*, int> uses;
+  for (const Expr& x : nodes) {
+    for (const Expr& operand : x.node().operands) ++uses[&operand.node()];
+  }
+  std::string definitions;
+  std::map<const Expr::Node*, std::string> texts;
+  for (const Expr& x : nodes) {
+    const Expr::Node& node = x.node();
+    std::vector<std::string> operands;
+    operands.reserve(node.operands.size());
+    for (const Expr& operand : node.operands) operands.push_back(texts[&operand.node()]);
+    std::string text = node.kind == NodeKind::constant    ? constant_text(node.type, node.value)
+                       : operands.empty()                 ? node.name
+                       : node.rounds                      ? fmt::format("{}({})", name_of(x.dtype()), operands[0])
+                       : node.kind == NodeKind::pointwise ? fill(node.operation->text, operands)
+                       : node.kind == NodeKind::custom    ? operands[0]
+                                                          : fmt::format("{}({})", node.name, fmt::join(operands, ", "));
+    // Writing a shared part out at each use would grow exponentially.
+    if (!operands.empty() && uses[&node] > 1) {
+      const std::string label = fmt::format("_{}", texts.size());
+      definitions += fmt::format("{} = {}; ", label, text);
+      text = label;
+    }
+    texts[&node] = std::move(text);
+  }
+  return definitions + texts[&expr.node()];
+}
+
 ExprProgram::ExprProgram(Expr expr) : expr_(std::move(expr)) {
   std::map<const Expr::Node*, int> step_of;
-  std::map<std::string_view, Type> variable_types;
-  const std::function<int(const Expr::Node&)> visit = [&](const Expr::Node& node) {
-    if (const auto found = step_of.find(&node); found != step_of.end()) return found->second;
-    if (!node.name.empty() && variable_types.emplace(node.name, node.type).first->second != node.type) {
-      reject("Expr: the variable '{}' has two different types", node.name);
+  for (const Expr& x : checked_nodes(expr_)) {
+    const Expr::Node& node = x.node();
+    if (x.rank() != 0 ||
+        (node.kind != NodeKind::pointwise && node.kind != NodeKind::constant && node.kind != NodeKind::variable)) {
+      reject("Expr: {:.200} involves tensors; expected a scalar formula, or a Graph to run it", x.to_string());
     }
     Step step{&node};
-    for (std::size_t i = 0; i < node.operands.size(); ++i) {
-      step.operands[i] = visit(node.operands[i].node());
-      ++steps_[step.operands[i]].uses;
-    }
+    for (std::size_t i = 0; i < node.operands.size(); ++i) step.operands[i] = step_of[&node.operands[i].node()];
+    step_of[&node] = static_cast<int>(steps_.size());
     steps_.push_back(step);
-    return step_of[&node] = static_cast<int>(steps_.size()) - 1;
-  };
-  visit(expr_.node());
+  }
 }
 
 ExprProgram::ExprProgram(Expr expr, std::span<const std::string> inputs) : ExprProgram(std::move(expr)) {
   for (Step& step : steps_) {
-    if (step.node->name.empty()) continue;
+    if (step.node->kind != NodeKind::variable) continue;
     const auto found = std::find(inputs.begin(), inputs.end(), step.node->name);
     if (found == inputs.end()) reject("Expr: the variable '{}' was given no value", step.node->name);
     step.input = static_cast<int>(found - inputs.begin());
@@ -73,33 +116,11 @@ double ExprProgram::evaluate(std::span<const double> values) {
     const Expr::Node& node = *step.node;
     const auto operand = [&](int i) { return steps_[step.operands[i]].value; };
     const double value = node.operation != nullptr ? node.operation->evaluate(operand(0), operand(1), operand(2))
-                         : node.name.empty()       ? node.value
-                                                   : values[step.input];
-    step.value = as_type(node.type, value);
+                         : node.kind == NodeKind::constant ? node.value
+                                                           : values[step.input];
+    step.value = node.type == Type::real && !node.rounds ? value : finish_value(node, value);
   }
   return steps_.back().value;
-}
-
-std::string ExprProgram::text() const {
-  std::string definitions;
-  std::vector<std::string> texts;
-  for (const Step& step : steps_) {
-    const Expr::Node& node = *step.node;
-    if (node.operation == nullptr) {
-      texts.push_back(node.name.empty() ? constant_text(node) : node.name);
-      continue;
-    }
-    std::string text =
-        fill(node.operation->text, {texts[step.operands[0]], texts[step.operands[1]], texts[step.operands[2]]});
-    // Writing a shared part out at each use would grow exponentially.
-    if (step.uses > 1) {
-      const std::string label = fmt::format("_{}", texts.size());
-      definitions += fmt::format("{} = {}; ", label, text);
-      text = label;
-    }
-    texts.push_back(std::move(text));
-  }
-  return definitions + texts.back();
 }
 
 std::string ExprProgram::device_function(std::string_view name) const {
@@ -108,13 +129,11 @@ std::string ExprProgram::device_function(std::string_view name) const {
   for (std::size_t index = 0; index < steps_.size(); ++index) {
     const Step& step = steps_[index];
     const Expr::Node& node = *step.node;
-    std::array<std::string, 3> operands;
-    for (std::size_t i = 0; i < node.operands.size(); ++i) {
-      operands[i] = fmt::format("{}(t{})", device_type(node.operand_type), step.operands[i]);
-    }
-    const std::string value = node.operation != nullptr ? fill(node.operation->code, operands)
-                              : node.name.empty()       ? constant_code(node)
-                                                        : "in." + node.name;
+    std::vector<std::string> operands(node.operands.size());
+    for (std::size_t i = 0; i < operands.size(); ++i) operands[i] = fmt::format("t{}", step.operands[i]);
+    const std::string value = node.operation != nullptr         ? operation_code(node, operands)
+                              : node.kind == NodeKind::constant ? constant_code(node.type, node.value)
+                                                                : "in." + node.name;
     code += fmt::format("    const {} t{} = {};\n", device_type(node.type), index, value);
   }
   return code + fmt::format("    return t{};\n  }}\n", steps_.size() - 1);

@@ -9,7 +9,7 @@
 
 namespace warploom {
 
-/// An expression as a list of steps, each shared part once: the form that is evaluated and printed.
+/// A scalar expression as a list of steps, each shared part once: the form that is evaluated and printed.
 class ExprProgram {
  public:
   explicit ExprProgram(Expr expr);
@@ -19,7 +19,6 @@ class ExprProgram {
   /// Not for two threads at once: give each its own copy.
   double evaluate(std::span<const double> values);
 
-  std::string text() const;
   /// A function for a kernel's config struct. It reads each variable from the member of that name in its argument, and
   /// takes transcendental functions from the `Math` in scope.
   std::string device_function(std::string_view name) const;
@@ -29,12 +28,19 @@ class ExprProgram {
     const Expr::Node* node;
     std::array<int, 3> operands{};
     int input = 0;
-    int uses = 0;
     double value = 0;
   };
 
   Expr expr_;  // Keeps the nodes alive.
   std::vector<Step> steps_;
 };
+
+std::string formula_text(const Expr& expr);
+
+// Pieces of device code.
+std::string_view device_type(Expr::Type type);
+std::string constant_code(Expr::Type type, double value);
+/// The `operation` of `node` on named operands.
+std::string operation_code(const Expr::Node& node, std::span<const std::string> operands);
 
 }  // namespace warploom

@@ -34,7 +34,8 @@ class BuiltPlan {
   std::vector<StageTime> stage_times_;
 };
 
-/// Runs `operation` on the plan for its signature, which the first such call makes. Later calls take no lock.
+/// The plan for the signature of a GPU operation, which the first such call makes. Later calls take no lock.
+const BuiltPlan& eager_plan(const Operation& operation);
 void run_eagerly(const Operation& operation, Stream stream);
 
 }  // namespace warploom

@@ -25,17 +25,20 @@ struct HashSignature {
 
 }  // namespace
 
-void run_eagerly(const Operation& operation, Stream stream) {
-  if (operation.empty()) return;
-  const ProfilerRange range(operation.family().name);
-  if (!operation.device().is_gpu()) return operation.run_reference();
-
+const BuiltPlan& eager_plan(const Operation& operation) {
   static auto& shared_plans = *new OnceMap<PlanKey, BuiltPlan>;
   thread_local std::unordered_map<PlanKey, const BuiltPlan*, HashSignature> plans;
   const PlanKey key{&operation.family(), operation.device().gpu_index, operation.size_class(), operation.signature()};
   const BuiltPlan*& plan = plans[key];
   if (plan == nullptr) plan = &shared_plans.get(key, [&] { return BuiltPlan(operation, {}); });
-  plan->run_eagerly(operation, stream);
+  return *plan;
+}
+
+void run_eagerly(const Operation& operation, Stream stream) {
+  if (operation.empty()) return;
+  const ProfilerRange range(operation.family().name);
+  if (!operation.device().is_gpu()) return operation.run_reference();
+  eager_plan(operation).run_eagerly(operation, stream);
 }
 
 }  // namespace warploom

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <array>
+#include "core/device_type.hpp"
 
 namespace warploom {
 
@@ -18,10 +18,7 @@ KernelSource& KernelSource::type(std::string_view field, std::string_view device
   return function(fmt::format("  using {} = {};\n", field, device_type));
 }
 
-KernelSource& KernelSource::type(std::string_view field, DType element) {
-  constexpr std::array kDeviceTypes{"u8", "u8", "int", "i64", "f16", "bf16", "float", "double"};
-  return type(field, kDeviceTypes.at(static_cast<std::size_t>(element)));
-}
+KernelSource& KernelSource::type(std::string_view field, DType element) { return type(field, device_type(element)); }
 
 KernelSource& KernelSource::function(std::string_view code) {
   members_ += code;

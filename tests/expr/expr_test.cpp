@@ -37,9 +37,9 @@ TEST(Expr, RefusesMistakes) {
   EXPECT_TRUE(fails_with("'y' was given no value", [] { (kX + kY).evaluate({{"x", 1}}); }));
   EXPECT_TRUE(fails_with("x is a number", [] { where(kX, 1, 2); }));
   EXPECT_TRUE(fails_with("two different types", [] { (kN + Expr::variable("n")).to_string(); }));
-  EXPECT_TRUE(fails_with("the limit is 1000", [] {
+  EXPECT_TRUE(fails_with("the limit is 2000", [] {
     Expr deep = kX;
-    for (int i = 0; i < 1000; ++i) deep = -deep;
+    for (int i = 0; i < 2000; ++i) deep = -deep;
   }));
 }
 

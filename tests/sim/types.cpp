@@ -1,5 +1,6 @@
 #include "sim/types.hpp"
 
+#include <algorithm>
 #include <map>
 #include <vector>
 
@@ -26,6 +27,8 @@ std::optional<Type> Type::named(std::string_view name) {
                                                       {"f16x2", {f16, 16, 2}},
                                                       {"bf16", {bf16, 16}},
                                                       {"bf16x2", {bf16, 16, 2}},
+                                                      {"e4m3x2", {e4m3, 8, 2}},
+                                                      {"e5m2x2", {e5m2, 8, 2}},
                                                       {"tf32", {tf32, 32}},
                                                       {"f32", {f32, 32}},
                                                       {"f64", {f64, 64}}};
@@ -53,6 +56,8 @@ u64 Type::encode(double value) const {
   switch (kind) {
     case Kind::f16: return warploom::kFloat16.encode(value);
     case Kind::bf16: return warploom::kBfloat16.encode(value);
+    case Kind::e4m3: return warploom::kFloat8E4M3.encode(value);
+    case Kind::e5m2: return warploom::kFloat8E5M2.encode(std::clamp(value, -57344.0, 57344.0));
     case Kind::f64: return std::bit_cast<u64>(value);
     default: return as_bits(static_cast<float>(value));
   }

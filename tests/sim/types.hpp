@@ -23,7 +23,7 @@ void for_lanes(Mask mask, const Visit& visit) {
 
 /// A PTX type, such as .s32 or .bf16x2. Every register holds 64 bits, of which a type uses the lowest.
 struct Type {
-  enum class Kind { unsigned_integer, signed_integer, f16, bf16, tf32, f32, f64 };
+  enum class Kind { unsigned_integer, signed_integer, f16, bf16, e4m3, e5m2, tf32, f32, f64 };
 
   static std::optional<Type> named(std::string_view name);
 

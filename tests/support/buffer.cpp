@@ -51,18 +51,18 @@ void Buffer::for_each_element(const std::function<void(const Dims&, std::int64_t
 }
 
 Tensor Buffer::on(Side side) {
-  std::optional<Array>& copy = side == Side::device ? device_ : exact_;
+  std::optional<Array>& copy = side == Side::device ? device_ : on_cpu_;
   if (!copy) {
-    copy = side == Side::device         ? host_.to(gpu())
-           : is_floating(host_.dtype()) ? Array(f64, host_.shape(), host_.values())
-                                        : host_.to(cpu);
+    copy = side == Side::device                                ? host_.to(gpu())
+           : side == Side::exact && is_floating(host_.dtype()) ? Array(f64, host_.shape(), host_.values())
+                                                               : host_.to(cpu);
   }
   return {element(*copy, start_), copy->dtype(), shape_, strides_, copy->device()};
 }
 
 std::vector<double> Buffer::values(Side side) {
   on(side);
-  const std::vector<double> flat = (side == Side::device ? device_ : exact_)->values();
+  const std::vector<double> flat = (side == Side::device ? device_ : on_cpu_)->values();
   std::vector<double> result;
   for_each_element([&](const Dims& /*index*/, std::int64_t at) { result.push_back(flat[at]); });
   return result;

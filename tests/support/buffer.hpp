@@ -12,8 +12,8 @@ struct Layout {
   int reversed_axis = -1;
 };
 
-/// Where a call runs: on the GPU in the tensors' own types, or on the CPU in float64.
-enum class Side { device, exact };
+/// Where a call runs: on the GPU or the CPU in the tensors' own types, or on the CPU in float64.
+enum class Side { device, host, exact };
 
 /// A tensor inside a buffer that ends at its last element, unless the layout pads it. The rest is poison: NaN where
 /// the type has one.
@@ -24,7 +24,7 @@ class Buffer {
   /// With no `filler`, the elements are poison too.
   Buffer(DType dtype, const Dims& shape, const Filler& filler = {}, const Layout& layout = {});
 
-  /// Each side's copy is made on first use.
+  /// Each copy is made on first use. A buffer serves only one of the two sides on the CPU.
   Tensor on(Side side);
   /// The elements on one side, in row-major order.
   std::vector<double> values(Side side);
@@ -37,7 +37,7 @@ class Buffer {
   Dims shape_, strides_;
   std::int64_t start_ = 0;
   Array host_;
-  std::optional<Array> device_, exact_;
+  std::optional<Array> device_, on_cpu_;
 };
 
 /// Compares rows of `width`: each error must be within `tolerance` times the larger of the row's norm and `floor`.

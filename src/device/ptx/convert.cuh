@@ -31,6 +31,27 @@ WL_DEVICE float unpack(u32 pair, int half) {
   return to_float(f16{static_cast<u16>(pair >> 16 * half)});
 }
 
+/// Truncates and saturates. NaN gives zero.
+WL_DEVICE int to_int(float x) {
+  int value;
+  asm("cvt.rzi.s32.f32 %0, %1;" : "=r"(value) : "f"(x));
+  return value;
+}
+
+#if __CUDA_ARCH__ >= 890
+/// Two values rounded to the FP8 type T, `low` in the low byte. They saturate.
+template <class T>
+WL_DEVICE u16 pack_fp8(float low, float high) {
+  u16 pair;
+  if constexpr (kSame<T, e4m3>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+#endif
+
 /// a * b + c on pairs of a 16-bit type, rounded once. Subnormals take part in full.
 template <class T>
 WL_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {

@@ -32,6 +32,16 @@ class Barrier {
         : "memory");
   }
 
+  /// Writes to the twin of `place` in block `rank`. The four bytes count toward this barrier's twin there.
+  WL_DEVICE void send_to_block(int rank, u32* place, u32 word) {
+    asm volatile(
+        "{.reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [done];}" ::"r"(
+            shared_address(place)),
+        "r"(shared_address(this)), "r"(rank), "r"(word)
+        : "memory");
+  }
+
   /// The phase will not end before the cp.async copies that this thread has started. It counts as no arrival.
   WL_DEVICE void include_own_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");

@@ -22,6 +22,12 @@ WL_DEVICE float reciprocal(float x) {
   return x;
 }
 
+/// The same in one instruction, with subnormals taken as zero.
+WL_DEVICE float reciprocal_of_normal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 WL_DEVICE float sqrt(float x) {
   asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
   return x;

@@ -47,6 +47,10 @@ WL_DEVICE int cluster_rank() {
 /// A barrier for every thread of the cluster that has not exited.
 WL_DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+/// The two halves of such a barrier, for one that only has to publish initialised mbarriers.
+WL_DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+WL_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 /// Waits for the previous kernel in the stream, then lets the next one begin its own set-up.
 WL_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -75,6 +79,9 @@ WL_DEVICE T* computed_now(T* address) {
   asm volatile("" : "+l"(address));
   return address;
 }
+
+/// Makes the compiler derive things from this word again, rather than keep them in registers. Emits nothing.
+WL_DEVICE void forget_uses(u32& word) { asm volatile("" : "+r"(word)); }
 
 /// A whole warpgroup gives up registers, or takes them, to end with `kRegisters` a thread.
 template <int kRegisters>

@@ -65,7 +65,8 @@ struct Codec {
       const RowScale fit = fit_row(
           kFormat, row, [](float x) { return to_float(from_float<T>(x)); }, kBf16);
       const auto code = [&](float x) {
-        return kFormat == kFp8 ? e4m3(x * fit.inverse) : static_cast<u32>(fit.integer_code(kFormat, x));
+        return kFormat == kFp8 ? encode<e4m3>(x * fit.inverse * 256).bits
+                               : static_cast<u32>(fit.integer_code(kFormat, x));
       };
       const int lane = lane_index();
       WL_UNROLL for (int block = 0; block < row.kBlocks; ++block) {
@@ -97,12 +98,6 @@ struct Codec {
  private:
   static WL_DEVICE u32 times_two_to(u32 bfloat_pair, int exponent) {
     return multiply_pairs<T>(bfloat_pair, (127 + exponent) * 0x00800080U);
-  }
-
-  /// The code of 256 x. Scaled down so, E4M3's subnormals are float's, and rounding is one addition.
-  static WL_DEVICE u32 e4m3(float x) {
-    const u32 bits = __float_as_uint(fminf(fabsf(x), 1.75F) * 0x1p-112F);
-    return (__float_as_uint(x) >> 24 & 0x80) | (bits + 0x7ffff + (bits >> 20 & 1)) >> 20;
   }
 };
 

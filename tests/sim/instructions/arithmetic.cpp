@@ -134,6 +134,7 @@ const InstructionFamily kFamily{
     {"copysign", FLOATING(std::copysign(b, a))},
     {"rcp", FLOATING(1 / a)},
     {"sqrt", FLOATING(std::sqrt(a))},
+    {"rsqrt", FLOATING(1 / std::sqrt(a))},
     {"ex2", FLOATING(std::exp2(a))},
     {"lg2", FLOATING(std::log2(a))},
     {"sin", FLOATING(std::sin(a))},

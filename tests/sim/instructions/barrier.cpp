@@ -1,4 +1,6 @@
 // Named barriers, the cluster barrier, mbarriers and fences.
+#include <cstring>
+
 #include "sim/machine.hpp"
 
 namespace sim {
@@ -42,6 +44,7 @@ Action named_barrier(Statement& s) {
 }
 
 Action cluster_arrive(Statement& s) {
+  s.take("relaxed");
   return whole_warp(s, [](Warp& w) {
     Cluster& cluster = *w.block->cluster;
     w.cluster_ticket = cluster.barrier.generation;
@@ -76,6 +79,19 @@ Action arrive_on_mbarrier(Statement& s) {
     (remote ? w.block->cluster->owner_of(at) : *w.block)
         .mbarrier(at)
         .update(1, expects ? static_cast<u32>(w[bytes][lane]) : 0);
+  });
+}
+
+Action store_and_signal(Statement& s) {
+  s.ignore({"weak", "shared::cluster", "mbarrier::complete_tx::bytes", "b32"});
+  return per_lane([to = s.operands.at(0), value = s.reg(1), done = s.operands.at(2)](Warp& w, int lane) {
+    const auto at = static_cast<u32>(w.address(to, lane)), word = static_cast<u32>(w[value][lane]);
+    Block& owner = w.block->cluster->owner_of(at);
+    Mbarrier& barrier = owner.mbarrier(w.address(done, lane));
+    w.block->cluster->copies.push_back({&barrier, [=, &owner, &barrier] {
+                                          std::memcpy(owner.shared.write(at, 4), &word, 4);
+                                          barrier.update(0, -4);
+                                        }});
   });
 }
 
@@ -116,6 +132,7 @@ const InstructionFamily kFamily{
     {"bar", named_barrier},
     {"barrier.cluster.arrive", cluster_arrive},
     {"barrier.cluster.wait", cluster_wait},
+    {"st.async", store_and_signal},
     {"mbarrier.init", init_mbarrier},
     {"mbarrier.arrive", arrive_on_mbarrier},
     {"mbarrier.try_wait.parity", wait_on_mbarrier},

@@ -23,7 +23,7 @@ u64 saturated(Type type, long double x) {
 }
 
 Action convert(Statement& s) {
-  s.take("rn");
+  s.ignore({"rn", "satfinite"});  // Only FP8 has the latter, and always.
   const std::string_view rounding = s.take_one({"rni", "rzi", "rmi", "rpi"});
   const Type to = s.take_type(), from = s.take_type();
   const int d = s.reg(0), a = s.reg(1), last = s.reg(static_cast<int>(s.operands.size()) - 1);

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "warploom/expr.hpp"
+#include "warploom/stream.hpp"
+
+namespace warploom {
+
+/// `e4m3`, `e5m2` and `int8` have float32 scales. MXFP8 has a power of two for each 32 values. NVFP4 has two 4-bit
+/// values to a byte, the first in the low half, an E4M3 scale for each 16, and a float32 scale for the tensor. Its rows
+/// have an even length.
+enum class QuantizedFormat : std::uint8_t { e4m3, e5m2, int8, mxfp8, mxfp8_e5m2, nvfp4 };
+
+/// What shares a scale. A block is 128 values of a row, or 32 in MXFP8 and 16 in NVFP4; a square is as many rows of
+/// those. The usual one is the tensor for float32 scales, and otherwise the block.
+enum class Granularity : std::uint8_t { usual, tensor, row, block, square };
+
+struct Quantization {
+  QuantizedFormat format = QuantizedFormat::e4m3;
+  Granularity granularity = Granularity::usual;
+  std::optional<bool> power_of_two{};  ///< Rounds float32 scales. By default, for FP8 blocks and squares.
+  float min_amax = 0;                  ///< For float32 scales: a smaller largest magnitude counts as this.
+  bool tiled_scales = true;            ///< MXFP8 and NVFP4 scales are padded and lie in tiles of 128 x 4.
+  bool round_scales_up = false;        ///< NVFP4: no value clips, as in cuDNN.
+};
+
+/// A value is its code in `data`, times its entry of `scales`, times any `tensor_scale`. Scales and the transpose treat
+/// the tensor as a matrix, whose columns are the last axis. `T` is `Tensor` or `Expr`.
+template <class T>
+struct Quantized {
+  Quantization how;
+  T data, scales;
+  std::optional<T> tensor_scale{};  ///< NVFP4 has one.
+  /// Rows and blocks of the transpose are quantised afresh.
+  std::optional<T> transposed_data{}, transposed_scales{};
+  std::optional<T> amax{};  ///< float32 []: the largest magnitude before scaling.
+  /// An input, for delayed scaling: one float32 that multiplies the values, in place of one derived from `amax`.
+  std::optional<T> given_scale{};
+};
+
+/// Every part that can exist is filled in. Those that no output uses cost nothing.
+WARPLOOM_API Quantized<Expr> quantize(const Expr& x, const Quantization& how = {},
+                                      const std::optional<Expr>& given_scale = {});
+WARPLOOM_API Expr dequantize(const Quantized<Expr>& x);
+
+/// The types and shapes that a caller must allocate, as tensors with no address.
+WARPLOOM_API Quantized<Tensor> quantized_layout(const Dims& shape, const Quantization& how);
+
+/// Where an operation's result goes: to a tensor, or quantised. The optional parts that are given are written too.
+struct Destination {
+  Destination(const Tensor& tensor, const Tensor* sums = nullptr) : plain(&tensor), column_sums(sums) {}
+  Destination(const Quantized<Tensor>& parts, const Tensor* sums = nullptr) : quantized(&parts), column_sums(sums) {}
+
+  const Tensor* plain = nullptr;
+  const Quantized<Tensor>* quantized = nullptr;
+  const Tensor* column_sums;  ///< Over all axes but the last, before rounding: the gradient of a bias.
+};
+
+/// To a plain tensor, this is a cast.
+WARPLOOM_API void quantize(const Destination& out, const Tensor& x, Stream stream = {});
+/// In one launch, or a few. All are quantised alike, and have the same types and optional parts.
+WARPLOOM_API void quantize_many(std::span<const Quantized<Tensor>> outs, std::span<const Tensor> tensors,
+                                Stream stream = {});
+WARPLOOM_API void dequantize(const Tensor& out, const Quantized<Tensor>& x, Stream stream = {});
+
+struct TransposeOptions {
+  std::optional<Tensor> column_sums{};  ///< Of `x` times `scale`.
+  std::optional<Tensor> scale{};        ///< One float32, for FP8 codes.
+};
+/// Exchanges the last two axes.
+WARPLOOM_API void transpose(const Tensor& out, const Tensor& x, const TransposeOptions& options = {},
+                            Stream stream = {});
+
+/// The float32 state of delayed scaling, for one tensor or for many at once.
+struct ScalingState {
+  Tensor history;  ///< [..., length]: past values of amax, the newest first.
+  Tensor scale;    ///< [...]
+};
+
+struct DelayedScalingOptions {
+  QuantizedFormat format = QuantizedFormat::e4m3;
+  int margin = 0;            ///< Each unit halves the scale.
+  bool most_recent = false;  ///< Uses the newest amax, not the largest of the history.
+};
+
+/// Adds `amax` to the history and derives the scale. If the amax in use is zero or not finite, the scale stays.
+/// `updated` needs memory of its own.
+WARPLOOM_API void update_scaling(const ScalingState& updated, const ScalingState& state, const Tensor& amax,
+                                 const DelayedScalingOptions& options = {}, Stream stream = {});
+
+}  // namespace warploom

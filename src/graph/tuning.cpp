@@ -1,0 +1,192 @@
+#include "graph/tuning.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "plan/engine.hpp"
+
+namespace warploom::graph {
+namespace {
+
+using device::kMostFusedThreads, device::kMostClusterBlocks;
+
+/// A finishing kernel reads this many partial totals in one round of loads.
+constexpr std::int64_t kMostParts = 4096;
+
+int bits_for(std::int64_t count) {
+  return std::bit_width(static_cast<std::uint64_t>(std::max<std::int64_t>(count, 1) - 1));
+}
+
+}  // namespace
+
+Tuner::Tuner(const Program& program, std::span<const Buffer> buffers, const GpuInfo& gpu, const Config& knobs,
+             bool batch_invariant)
+    : program_(program),
+      gpu_(gpu),
+      knobs_(knobs),
+      batch_invariant_(batch_invariant),
+      blocks_(program.has_blocks()),
+      column_shares_(program.has_share(true)),
+      total_shares_(program.has_share(false)) {
+  std::vector<const Access*> accesses;
+  const auto include = [&](const Access& access, bool loaded) {
+    if ((access.offset.coordinates() & kOnColumn) == 0 && !program.tiled) return;
+    accesses.push_back(&access);
+    const bool shared =
+        program.extents[kRow].constant() != 1 && (access.offset.coordinates() & (kOnBatch | kOnRow)) == 0;
+    if (shared || access.grain != Grain{} || (access.offset.coordinates() & kOnColumn) == 0) return;
+    const int size = size_of(buffers[access.buffer].dtype);
+    if (loaded) held_bytes_ += size;
+    // A thread that stored 32 bytes would write each sector in two halves.
+    if (size == 4 && !blocks_) width_ = 4;
+  };
+  for (const Step& step : program.steps) {
+    if (step.kind == Step::Kind::load) include(step.access, true);
+  }
+  for (const Store& store : program.stores) include(store.access, false);
+
+  const int rows = program.tiled ? width_ : 1;
+  std::vector<Multiple> needs{{program.extents[kColumn], width_}, {program.extents[kRow], rows}};
+  for (const Access* access : accesses) pattern_of(*access, buffers[access->buffer], rows, width_, needs);
+  can_align_ = !program.vertical && !(program.finishes && program.reduces_rows);
+  for (const Multiple& need : needs) {
+    const auto same = [&](const Multiple& other) { return other.value == need.value && other.of >= need.of; };
+    if (need.value.constant()) {
+      can_align_ &= need.value.number() % need.of == 0;
+    } else if (need.of > 1 && std::ranges::none_of(needs_, same)) {
+      needs_.push_back(need);
+    }
+  }
+  for (const bool aligned : {false, true}) {
+    for (const Form::Length length : {Form::kShort, Form::kLong}) {
+      const Tuning own = tuning({aligned, length});
+      const int threads =
+          length == Form::kShort ? own.row_threads : kMostFusedThreads * (own.clustered ? kMostClusterBlocks : 1);
+      capacities_[aligned ? 1 : 0][length] = std::int64_t{threads} * own.vectors * own.width;
+    }
+  }
+}
+
+Form::Length Tuner::length_for(bool aligned, std::int64_t columns) const {
+  if (!program_.reduces_rows) return Form::kShort;
+  if (program_.vertical || program_.finishes) return Form::kStreamed;
+  const auto& capacities = capacities_[aligned ? 1 : 0];
+  return columns <= capacities[Form::kShort]  ? Form::kShort
+         : columns <= capacities[Form::kLong] ? Form::kLong
+                                              : Form::kStreamed;
+}
+
+Form Tuner::form_for(const std::int64_t* symbols) const {
+  // Each `of` is a power of two.
+  const bool aligned = can_align_ && std::ranges::all_of(needs_, [&](const Multiple& need) {
+                         return (need.value.evaluate(symbols) & (need.of - 1)) == 0;
+                       });
+  return {aligned, length_for(aligned, program_.extents[kColumn].evaluate(symbols))};
+}
+
+std::vector<Form> Tuner::likely_forms() const {
+  std::vector<Form> forms;
+  const auto is_size = [](const Multiple& need) { return !need.is_address; };
+  for (const bool aligned : {true, false}) {
+    if (aligned ? !can_align_ : can_align_ && std::ranges::none_of(needs_, is_size)) continue;
+    const auto& capacities = capacities_[aligned ? 1 : 0];
+    for (const std::int64_t columns : {std::int64_t{1}, capacities[Form::kLong], capacities[Form::kLong] + 1}) {
+      const Form form{aligned, length_for(aligned, program_.extents[kColumn].constant().value_or(columns))};
+      if (forms.empty() || forms.back().number() != form.number()) forms.push_back(form);
+    }
+  }
+  return forms;
+}
+
+Tuning Tuner::tuning(Form form) const {
+  Knobs knobs("fused", knobs_);
+  const auto choose_flag = [&](const char* name, bool preferred) {
+    return knobs.choose(name, preferred ? 1 : 0, 0, 1) != 0;
+  };
+  const bool rows = program_.reduces_rows, is_long = form.length == Form::kLong;
+  Tuning t{form};
+  // Single elements keep unaligned access coalesced. Blocks need the usual tiles, and so does a sum whose bits must not
+  // depend on the alignment.
+  t.ragged = !form.aligned && (blocks_ || (batch_invariant_ && can_align_));
+  t.width = form.aligned || t.ragged ? width_ : 1;
+  t.tile_rows = program_.tiled ? t.width : 1;
+  t.masked = t.ragged || blocks_;
+
+  int elements = !rows || column_shares_ || held_bytes_ > 6 ? 16 : 32;
+  if (t.width == 1) elements = rows && !program_.finishes && !column_shares_ ? 16 : 8;
+  if (is_long && !column_shares_ && held_bytes_ <= 4) elements *= 2;
+  if (program_.steps.size() > 100) elements = std::max(elements / 4, t.width);
+  t.vectors = knobs.choose("vectors", elements / t.width, 1, 32);
+  if (t.tile_rows > 1) t.vectors = 1;
+  t.lane_bits = knobs.choose("tile_lane_bits", device::kTileLaneBits, 1, 4);
+  t.resident_blocks = knobs.choose("resident_blocks", t.tile_rows > 1 && !t.ragged ? 2 : 1, 1, 8);
+
+  t.chunks = rows ? form.length == Form::kStreamed : total_shares_ && !column_shares_;
+  t.clustered =
+      rows && form.length != Form::kShort && !program_.vertical && !program_.finishes && gpu_.architecture >= 90;
+  t.waves = knobs.choose("waves", column_shares_ && t.tile_rows == 1 ? 1 : 0, 0, 64);
+  t.rounds = t.waves > 0 || total_shares_ || column_shares_;
+  t.recomputes = choose_flag("recompute", is_long || column_shares_) && rows && !t.chunks && t.width > 1;
+  t.loads_shared_early = choose_flag("early", false) || !rows;
+  t.prefetches = choose_flag("prefetch", true) && rows && !t.chunks && form.aligned;
+  t.least_threads =
+      1 << knobs.choose("thread_bits", column_shares_ || total_shares_ || program_.vertical ? 8 : 7, 6, 9);
+  t.row_threads = 1 << knobs.choose("row_thread_bits", is_long && !column_shares_ ? 8 : 9, 6, 9);
+  t.spreads = choose_flag("spread", true) && !batch_invariant_;
+  knobs.finish();
+  return t;
+}
+
+Tuner::Launch Tuner::launch(const Tuning& t, const std::int64_t* symbols, int registers) const {
+  const auto extent = [&](Coordinate which) { return program_.extents[which].evaluate(symbols); };
+  const std::int64_t batch = extent(kBatch), rows = extent(kRow), columns = extent(kColumn);
+  const std::int64_t vectors = divide_up(columns, t.width), needed = divide_up(vectors, t.vectors);
+  const bool tiled = t.tile_rows > 1, lanes_go_down = program_.vertical || (program_.tiled && !tiled);
+
+  // Even a short row is read 64 bytes at a time, and a block of columns stays within a warp.
+  int across = std::max(bits_for(needed), std::min(bits_for(vectors), t.width == 1 || blocks_ ? 5 : 2));
+  if (tiled) {
+    across = device::kTileLaneBits + device::kTileWarpBits;
+  } else if (lanes_go_down) {
+    across = std::min(bits_for(needed), program_.vertical ? 6 : 3);
+  } else if (!program_.reduces_rows) {
+    across = std::min(across, column_shares_ ? 5 : bits_for(t.least_threads));
+  } else {
+    if (t.spreads && batch * rows <= gpu_.multiprocessors) across = bits_for(vectors);
+    across = std::min(across, bits_for(needed > std::int64_t{t.row_threads} * (t.clustered ? kMostClusterBlocks : 1)
+                                           ? kMostFusedThreads
+                                           : t.row_threads));
+  }
+  const int lane_bits = tiled ? t.lane_bits : std::min(across, program_.vertical ? 2 : 5);
+  const bool one_row = program_.reduces_rows && t.form.length != Form::kShort && !lanes_go_down;
+  const int threads =
+      tiled ? device::kTileThreads : std::max(32 << (across - lane_bits), one_row ? 32 : t.least_threads);
+
+  std::int64_t tiles = std::max<std::int64_t>(divide_up(needed, 1 << across), 1);
+  if (program_.reduces_rows) tiles = std::min<std::int64_t>(tiles, t.clustered ? kMostClusterBlocks : 1);
+  const int group_rows = (threads >> across) * t.tile_rows;
+  std::int64_t groups = divide_up(rows, group_rows);
+  if (t.rounds) {
+    const int resident = std::clamp(65536 / (round_up(registers, 8) * threads), 1, 1536 / threads);
+    const std::int64_t blocks = t.waves > 0 ? std::int64_t{t.waves} * resident * gpu_.multiprocessors : kMostParts;
+    const std::int64_t each =
+        std::max<std::int64_t>(blocks / std::max<std::int64_t>(batch_invariant_ ? 1 : batch, 1), 1);
+    if (t.chunks && !program_.reduces_rows) tiles = std::min(tiles, each);
+    groups = divide_up(groups, std::max<std::int64_t>(divide_up(groups, std::max<std::int64_t>(each / tiles, 1)), 1));
+  }
+  const std::int64_t blocks = batch * groups * tiles;
+  if (blocks > INT32_MAX)
+    reject("Graph: a kernel over {} x {} x {} needs {} blocks; the limit is 2^31 - 1", batch, rows, columns, blocks);
+
+  // A cluster interleaves its blocks, so that all have as much to do.
+  const std::int64_t run = t.width << across, tile_step = program_.reduces_rows ? run : run * t.vectors;
+  return {{device::Divisor::of(static_cast<int>(tiles)), device::Divisor::of(static_cast<int>(groups)), lane_bits,
+           across - lane_bits, rows, columns, groups * group_rows, tile_step, program_.reduces_rows ? run * tiles : run,
+           run * t.vectors * tiles},
+          {static_cast<int>(blocks), threads, 0, program_.reduces_rows ? static_cast<int>(tiles) : 1},
+          batch};
+}
+
+}  // namespace warploom::graph

@@ -1,0 +1,197 @@
+#include <algorithm>
+#include <unordered_map>
+
+#include "core/fail.hpp"
+#include "named/recipes.hpp"
+#include "runtime/once_map.hpp"
+
+namespace warploom::named {
+namespace {
+
+Expr column_sums(const Expr& x) { return sum_to(x, {shape_of(x)[checked_axis("the column sums", x, -1)]}); }
+
+Values quantize_recipe(const Given& given) { return {{"out", given.floating("x")}}; }
+
+Values transpose_recipe(const Given& given) {
+  const Expr x = given["x"];
+  const std::optional<Expr> scale = given.optional("descale");
+  return {{"out", transpose(x)}, {"column_sums", column_sums(scale ? x * single(*scale) : x)}};
+}
+
+Values run_recipe(const Given& given) {
+  static const std::map<std::string_view, Values (*)(const Given&)> recipes{
+      {"layer_norm", norm_recipe},
+      {"rms_norm", norm_recipe},
+      {"norm_backward", norm_backward_recipe},
+      {"softmax", softmax_recipe},
+      {"softmax_backward", softmax_backward_recipe},
+      {"activate", activation_recipe},
+      {"activate_backward", activation_backward_recipe},
+      {"quantize", quantize_recipe},
+      {"dequantize", dequantize_recipe},
+      {"transpose", transpose_recipe},
+      {"update_scaling", update_scaling_recipe}};
+  const auto found = recipes.find(given.request.operation);
+  if (found == recipes.end()) reject("there is no such operation");
+  return found->second(given);
+}
+
+void quantize_result(Values& results, const Given& given) {
+  const Quantized<Expr> parts = quantize(results.at("out"), *given.request.quantization, given.optional("given_scale"));
+  results.erase("out");
+  results.insert({{"data", parts.data}, {"scales", parts.scales}, {"amax", *parts.amax}});
+  if (parts.tensor_scale) results.emplace("tensor_scale", *parts.tensor_scale);
+  if (parts.transposed_data)
+    results.insert({{"transposed_data", *parts.transposed_data}, {"transposed_scales", *parts.transposed_scales}});
+}
+
+bool broadcasts(std::string_view name) { return name == "weight" || name == "bias" || name == "mask"; }
+
+template <class T>
+void append(std::string& key, const T& value) {
+  key.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+void write_key(std::string& key, const Request& request, Bindings inputs, std::span<const Wanted> wanted) {
+  const auto byte = [](auto value) { return static_cast<char>(value); };
+  key = request.operation;
+  key += {byte(request.variant), byte(request.flag), byte(request.batch_invariant),
+          byte(request.quantization.has_value())};
+  if (const std::optional<Quantization>& how = request.quantization) {
+    key += {byte(how->format), byte(how->granularity),
+            byte(how->power_of_two ? 1 + static_cast<int>(*how->power_of_two) : 0), byte(how->tiled_scales),
+            byte(how->round_scales_up)};
+    append(key, how->min_amax);
+  }
+  for (const Binding& input : inputs) {
+    key += input.name;
+    int ones = 0;
+    for (int axis = 0; input.tensor && broadcasts(input.name) && axis < input.tensor->rank(); ++axis)
+      ones |= input.tensor->size(axis) == 1 ? 1 << axis : 0;
+    key += {byte(input.tensor ? static_cast<int>(input.tensor->dtype()) : -1),
+            byte(input.tensor ? input.tensor->rank() : 0), byte(ones)};
+  }
+  for (const Wanted& output : wanted) (key += output.name) += byte(output.dtype ? static_cast<int>(*output.dtype) : -1);
+}
+
+Prepared build(const Request& request, Bindings inputs, std::span<const Wanted> wanted) {
+  Graph graph;
+  Values values;
+  for (const Binding& input : inputs) {
+    const std::string name(input.name);
+    Dims shape = input.tensor.value_or(Tensor()).shape();
+    for (int axis = 0; axis < shape.size(); ++axis) shape[axis] = shape[axis] == 1 && broadcasts(name) ? 1 : dynamic;
+    values.emplace(name, input.tensor ? graph.input(name, input.tensor->dtype(), shape) : graph.scalar(name));
+  }
+  const std::vector<Expr> results = formulas(request, values, wanted);
+  for (std::size_t i = 0; i < results.size(); ++i) graph.output(std::string(wanted[i].name), results[i]);
+  return {graph,
+          graph.compile(
+              {.name = std::string(request.operation), .batch_invariant = request.batch_invariant, .lazy = true})};
+}
+
+}  // namespace
+
+std::optional<Expr> Given::optional(std::string_view name) const {
+  const auto found = inputs.find(name);
+  return found == inputs.end() ? std::nullopt : std::optional(found->second);
+}
+
+Expr Given::operator[](std::string_view name) const {
+  if (!inputs.contains(name)) reject("{} is missing", name);
+  return inputs.find(name)->second;
+}
+
+Expr Given::floating(std::string_view name) const {
+  Expr x = (*this)[name];
+  if (x.type() != Expr::Type::real) reject("{} is {}; expected a floating type", name, name_of(x.dtype()));
+  return is_floating(x.dtype()) ? x : widen(x);
+}
+
+Expr Given::floating_like(std::string_view name, const Expr& like) const {
+  const Expr x = floating(name);
+  if (x.rank() > like.rank() || (x.rank() < like.rank() && !broadcasts(name)))
+    reject("{} has {} axes; expected {}", name, x.rank(), like.rank());
+  return broadcasts(name) ? x : broadcast(x, like);
+}
+
+Expr single(const Expr& x) {
+  if (x.dtype() != f32) reject("a scale is {}; expected float32", name_of(x.dtype()));
+  return reshape_to(broadcast_to(x, Indices(x.rank(), 1)), {});
+}
+
+std::vector<Expr> formulas(const Request& request, const Values& inputs, std::span<const Wanted> wanted) try {
+  // A result in float32 makes the arithmetic before it precise.
+  Values widened = inputs;
+  const auto main = std::ranges::find(wanted, "out", &Wanted::name);
+  for (auto& [name, value] : widened) {
+    const bool leads = (name == "x" || name == "y") && !inputs.contains("residual");
+    if (leads && main != wanted.end() && main->dtype >= f32 && is_floating(value.dtype())) value = widen(value);
+  }
+  const Given given{request, widened};
+  Values results = run_recipe(given);
+  if (std::ranges::count(wanted, "column_sums", &Wanted::name) != 0)
+    results.emplace("column_sums", column_sums(results.at("out")));
+  if (request.quantization && request.operation != "dequantize") {
+    quantize_result(results, given);
+  } else if (given.optional("given_scale")) {
+    reject("a scale is given, but the result is not quantised");
+  }
+  std::vector<Expr> chosen;
+  for (const auto& [name, dtype] : wanted) {
+    const auto found = results.find(name);
+    if (found == results.end()) reject("with these arguments there is no {}", name);
+    const bool is_scale = name.ends_with("scales") || name.ends_with("scale") || name == "amax";
+    chosen.push_back(dtype && is_floating(*dtype) && is_floating(found->second.dtype()) && !is_scale
+                         ? retype(found->second, *dtype)
+                         : found->second);
+  }
+  return chosen;
+} catch (const Error& error) {
+  fail(error.kind(), "{}: {}", request.operation, error.what());
+}
+
+const Prepared& prepare(const Request& request, Bindings inputs, std::span<const Wanted> wanted) {
+  static auto& shared = *new OnceMap<std::string, Prepared>;
+  thread_local std::unordered_map<std::string, const Prepared*> known;
+  thread_local std::string key;
+  write_key(key, request, inputs, wanted);
+  const Prepared*& prepared = known[key];
+  if (prepared == nullptr) prepared = &shared.get(key, [&] { return build(request, inputs, wanted); });
+  return *prepared;
+}
+
+Call& Call::in(std::string_view name, double number) {
+  bindings_.emplace_back(name, number);
+  return *this;
+}
+
+Call& Call::in(std::string_view name, const std::optional<Tensor>& tensor) {
+  if (tensor) bindings_.emplace_back(name, *tensor);
+  return *this;
+}
+
+Call& Call::out(std::string_view name, const std::optional<Tensor>& tensor) {
+  if (tensor) wanted_.push_back({name, tensor->dtype()});
+  return in(name, tensor);
+}
+
+Call& Call::out(const Destination& destination) {
+  if (const Quantized<Tensor>* parts = destination.quantized) {
+    request_.quantization = parts->how;
+    in("given_scale", parts->given_scale)
+        .out("data", parts->data)
+        .out("transposed_data", parts->transposed_data)
+        .out("amax", parts->amax);
+    out("scales", parts->scales)
+        .out("transposed_scales", parts->transposed_scales)
+        .out("tensor_scale", parts->tensor_scale);
+    if (parts->how.format == QuantizedFormat::nvfp4 && !parts->tensor_scale)
+      reject("{}: NVFP4 needs a tensor_scale to write to", request_.operation);
+  } else {
+    out("out", *destination.plain);
+  }
+  return destination.column_sums == nullptr ? *this : out("column_sums", *destination.column_sums);
+}
+
+}  // namespace warploom::named

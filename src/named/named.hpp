@@ -1,0 +1,39 @@
+// Norms, softmax, activations and quantisation are each a small graph, made at the first call with new types or
+// options.
+#pragma once
+
+#include <map>
+
+#include "warploom/graph.hpp"
+#include "warploom/quantize.hpp"
+
+namespace warploom::named {
+
+/// An operation and its options. Which optional inputs it has shows in those that are given.
+struct Request {
+  std::string_view operation;
+  int variant = 0;    ///< The activation, the format of a scale, or for softmax whether it is causal.
+  bool flag = false;  ///< Zero-centred, gated, log or most recent.
+  bool batch_invariant = false;
+  std::optional<Quantization> quantization{};  ///< Of the result, or for `dequantize` of the input.
+};
+
+struct Wanted {
+  std::string_view name;
+  std::optional<DType> dtype{};  ///< Replaces the usual type, if both are floating.
+};
+
+using Values = std::map<std::string, Expr, std::less<>>;
+
+/// The wanted results, over any expressions.
+WARPLOOM_API std::vector<Expr> formulas(const Request& request, const Values& inputs, std::span<const Wanted> wanted);
+
+struct Prepared {
+  Graph graph;
+  GraphPlan plan;  ///< Takes the inputs and the wanted results in the order given.
+};
+
+/// Every size is dynamic. Only types and ranks are read, and the axes along which a parameter broadcasts.
+WARPLOOM_API const Prepared& prepare(const Request& request, Bindings inputs, std::span<const Wanted> wanted);
+
+}  // namespace warploom::named

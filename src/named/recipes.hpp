@@ -1,0 +1,57 @@
+#pragma once
+
+#include "expr/internal.hpp"
+#include "named/named.hpp"
+
+namespace warploom::named {
+
+/// What a recipe sees of a call.
+struct Given {
+  const Request& request;
+  const Values& inputs;
+
+  std::optional<Expr> optional(std::string_view name) const;
+  Expr operator[](std::string_view name) const;
+  /// These two also check the type.
+  Expr floating(std::string_view name) const;
+  Expr floating_like(std::string_view name, const Expr& like) const;
+};
+
+/// Each gives every result that it can. "out" is the one that may be quantised, and have its columns summed.
+Values norm_recipe(const Given& given);
+Values norm_backward_recipe(const Given& given);
+Values softmax_recipe(const Given& given);
+Values softmax_backward_recipe(const Given& given);
+Values activation_recipe(const Given& given);
+Values activation_backward_recipe(const Given& given);
+Values dequantize_recipe(const Given& given);
+Values update_scaling_recipe(const Given& given);
+
+/// A tensor that holds one element, as a scalar.
+Expr single(const Expr& x);
+
+/// An eager call from C++.
+class Call {
+ public:
+  explicit Call(const Request& request) : request_(request) { bindings_.reserve(12); }
+
+  /// Inputs come before outputs.
+  Call& in(std::string_view name, double number);
+  Call& in(std::string_view name, const std::optional<Tensor>& tensor);
+  Call& out(std::string_view name, const std::optional<Tensor>& tensor);
+  /// Comes before other outputs.
+  Call& out(const Destination& destination);
+
+  const GraphPlan& plan() const {
+    return prepare(request_, std::span(bindings_).first(bindings_.size() - wanted_.size()), wanted_).plan;
+  }
+  Bindings bindings() const { return std::span<const Binding>(bindings_); }
+  void run(Stream stream) const { plan().run(bindings(), stream); }
+
+ private:
+  Request request_;
+  std::vector<Binding> bindings_;
+  std::vector<Wanted> wanted_;
+};
+
+}  // namespace warploom::named

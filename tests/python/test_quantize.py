@@ -1,0 +1,150 @@
+"""Codes and scales, bit for bit, against Transformer Engine's published formulas written out in PyTorch."""
+
+import math
+
+import pytest
+import torch
+
+import warploom
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+TYPES = {"e4m3": E4M3, "e5m2": E5M2, "mxfp8": E4M3, "mxfp8_e5m2": E5M2}
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+@pytest.fixture
+def x():
+    torch.manual_seed(0)
+    return (torch.randn(256, 384) * 2 ** (6 * torch.randn(256, 1))).bfloat16()
+
+
+def same_bits(got, want):
+    return got.dtype == want.dtype and torch.equal(
+        *(t.cpu().contiguous().view(-1).view(torch.uint8) for t in (got, want))
+    )
+
+
+def fp8(x, dtype):
+    return x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+
+
+def block_amax(x, rows, columns):
+    return x.float().abs().unflatten(1, (-1, columns)).unflatten(0, (-1, rows)).amax((1, 3))
+
+
+def spread(scales, x):
+    return scales.repeat_interleave(x.size(0) // scales.size(0), 0).repeat_interleave(x.size(1) // scales.size(1), 1)
+
+
+def tiled(scales):
+    rows, columns = scales.shape
+    tiles = torch.zeros(-(-rows // 128), -(-columns // 4), 512, dtype=torch.uint8)
+    r, c = torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
+    tiles[r // 128, c // 4, 16 * (r % 32) + 4 * (r % 128 // 32) + c % 4] = scales.view(torch.uint8)
+    return tiles.view(scales.dtype)
+
+
+@pytest.mark.parametrize("format", ["e4m3", "e5m2"])
+@pytest.mark.parametrize(
+    ("granularity", "block"), [("tensor", None), ("row", (1, None)), ("block", (1, 128)), ("square", (128, 128))]
+)
+def test_fp8(device, x, format, granularity, block):
+    quantized = warploom.quantize(x.to(device), format, granularity=granularity, transposed=True)
+    for got, values in ((quantized, x), (quantized.T, x.T)):
+        rows, columns = block or values.shape
+        scale = torch.tensor(torch.finfo(TYPES[format]).max) / block_amax(values, rows, columns or values.size(1))
+        if granularity in ("block", "square"):
+            scale = (scale.view(torch.int32) & 0x7F800000).view(torch.float32)
+        assert same_bits(got.data, fp8(values.float() * spread(scale, values), TYPES[format]))
+        assert same_bits(got.scales, 1 / scale)
+        assert torch.equal(got.dequantize().cpu(), got.data.cpu().float() * spread(1 / scale, values))
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2"])
+def test_mxfp8(device, x, format):
+    x = x[:160, :352]
+    quantized = warploom.quantize(x.to(device), format, transposed=True)
+    for got, values in ((quantized, x), (quantized.T, x.T)):
+        exponent = (block_amax(values, 1, 32) * torch.tensor(1 / torch.finfo(TYPES[format]).max)).double().log2().ceil()
+        assert same_bits(got.data, fp8(values.float() * spread(2**-exponent, values).float(), TYPES[format]))
+        assert same_bits(got.scales, tiled((exponent + 127).byte().view(torch.float8_e8m0fnu)))
+        assert torch.equal(got.dequantize().cpu(), got.data.cpu().float() * spread(2**exponent, values).float())
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_nvfp4(device, rows):
+    x = torch.randn(48, 80).bfloat16()
+    got = warploom.quantize(x.to(device), "nvfp4", granularity="block" if rows == 1 else "square")
+    whole = torch.tensor(448.0 * 6) / x.float().abs().max()
+    scales = fp8(block_amax(x, rows, 16) * (whole * torch.tensor(1 / 6)), E4M3).float().repeat_interleave(rows, 0)
+    scaled = x.float() * spread(1 / (scales * (1 / whole)), x)
+    # Even codes come first, so that they win ties.
+    order = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])
+    steps = order[(scaled.abs().double()[..., None] - E2M1[order]).abs().argmin(-1)]
+    codes = (steps + 8 * scaled.signbit()).byte()
+    assert same_bits(got.data, codes[:, ::2] | codes[:, 1::2] << 4)
+    assert same_bits(got.scales, tiled(scales.to(E4M3))) and same_bits(got.tensor_scale, 1 / whole)
+    assert torch.equal(got.dequantize().cpu(), E2M1[steps].copysign(scaled) * spread(scales, x) * (1 / whole))
+
+
+def test_nvfp4_scales_rounded_up(device, x):
+    got = warploom.quantize(
+        x.to(device), "nvfp4", scale=torch.ones((), device=device), round_scales_up=True, tiled_scales=False
+    )
+    every = torch.arange(127).byte().view(E4M3).float()
+    assert torch.equal(
+        got.scales.cpu().float(), every[torch.searchsorted(every, block_amax(x, 1, 16) / 6).clamp_max(126)]
+    )
+
+
+def test_int8_by_row(device, x):
+    got, scale = warploom.quantize(x.to(device), "int8", granularity="row"), torch.tensor(127.0) / block_amax(x, 1, 384)
+    assert same_bits(got.data, (x.float() * scale).round().to(torch.int8)) and same_bits(got.scales, 1 / scale)
+
+
+def test_delayed_scaling(device, x):
+    history, scale = torch.zeros(2, 3, device=device), torch.ones(2, device=device)
+    for step in range(5):
+        tensors = [(x * 2.0**-step).to(device), x[:7, :9].to(device).requires_grad_()]
+        results = warploom.quantize_many(tensors, scales=scale.unbind(), transposed=True)
+        for got, values, factor in zip(results, tensors, scale, strict=True):
+            assert (
+                same_bits(got.T.data, fp8(values.detach().float() * factor, E4M3).T) and got.amax == values.abs().max()
+            )
+        history, scale = warploom.update_scaling(history, scale, torch.stack([got.amax for got in results]))
+        assert scale[0].cpu() == torch.tensor(448.0) / (x.abs().max().float() * 2.0 ** -max(step - 2, 0))
+
+
+def test_column_sums_are_of_the_values_before_rounding(device, x):
+    quantized, sums = warploom.quantize(x.to(device).float().view(2, 128, 384), return_column_sums=True)
+    torch.testing.assert_close(sums.cpu(), x.double().sum(0).float(), rtol=1e-4, atol=1)
+    codes, sums = warploom.transpose(quantized.data.flatten(0, 1), scale=quantized.scales, return_column_sums=True)
+    assert same_bits(codes, quantized.data.flatten(0, 1).T)
+    torch.testing.assert_close(sums, quantized.dequantize().sum((0, 1)), rtol=1e-4, atol=1)
+
+
+@pytest.mark.parametrize("amax", [0, 1e-37])
+@pytest.mark.parametrize("format", ["e4m3", "int8", "mxfp8", "nvfp4"])
+def test_a_tiny_amax_gives_finite_results(device, format, amax):
+    restored = warploom.quantize(torch.full((2, 32), float(amax), device=device), format).dequantize()
+    torch.testing.assert_close(restored, torch.full_like(restored, amax), rtol=0.1, atol=0)
+
+
+def test_nan_survives(device):
+    x = torch.ones(1, 64, device=device)
+    x[0, 3] = math.nan
+    assert warploom.quantize(x, "mxfp8", tiled_scales=False).scales.view(torch.uint8).tolist() == [[255, 119]]
+    for format, count in {"e4m3": 1, "mxfp8": 32, "nvfp4": 16, "int8": 64}.items():
+        assert warploom.quantize(x, format).dequantize().isnan().sum() == count
+
+
+def test_mistakes_are_named():
+    x = torch.ones(4, 32)
+    with pytest.raises(ValueError, match="format is 'fp9'"):
+        warploom.quantize(x, "fp9")
+    with pytest.raises(ValueError, match="scaled by block or by square"):
+        warploom.quantize(x, "mxfp8", granularity="row")
+    with pytest.raises(ValueError, match=r"given_scale is float32 \[4\] on cpu; expected shape \[1\]"):
+        warploom.quantize(x, scale=torch.ones(4))
+    with pytest.raises(ValueError, match="NVFP4"):
+        warploom.quantize(x[:, :31], "nvfp4")
