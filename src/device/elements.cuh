@@ -107,14 +107,16 @@ struct Packed {
     }
   }
 
-  /// Rounds every `step`-th of `values`.
-  template <class Value>
+  /// Rounds every `step`-th of `values`. With `kCopies` they are of type T already, and an infinity stays one.
+  template <bool kCopies = false, class Value>
   WL_DEVICE void set(const Value* values, int step) {
     clear();
     constexpr bool kPairs = kCount > 1 && (kSize == 2 || kIsFp8<T>);
     WL_UNROLL for (int i = 0; i < kCount; i += kPairs ? 2 : 1) {
       u32 bits = 0;
-      if constexpr (!kPairs) {
+      if constexpr (kCopies && kSame<T, e5m2>) {
+        bits = __byte_perm(pack<f16>(values[i * step], kPairs ? values[(i + 1) * step] : 0), 0, 0x4431);
+      } else if constexpr (!kPairs) {
         bits = to_bits(encode<T>(values[i * step]));
       } else if constexpr (kSize == 2) {
         bits = pack<T>(values[i * step], values[(i + 1) * step]);

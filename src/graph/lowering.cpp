@@ -232,15 +232,15 @@ class Lowering {
     for (const int operand : step.operands) {
       step.varies |= program_.steps[operand].varies;
       step.pass = std::max(step.pass, program_.steps[operand].pass);
-      step.phase = std::max(step.phase, program_.steps[operand].phase);
+      step.after_blocks |= program_.steps[operand].after_blocks;
     }
     if (step.reduces_row()) {
       step.varies &= ~kOnColumn;
-      step.phase = 0;
+      step.after_blocks = false;
       ++step.pass;
     } else if (step.kind == Step::Kind::reduction) {
       step.varies |= kOnRow | kOnColumn;
-      ++step.phase;
+      step.after_blocks = true;
     }
     program_.steps.push_back(std::move(step));
     return known->second;
@@ -254,11 +254,16 @@ class Lowering {
 
 }  // namespace
 
-bool Program::has_blocks() const {
-  return std::ranges::any_of(
-             steps, [](const Step& step) { return step.kind == Step::Kind::reduction && !step.reduces_row(); }) ||
-         std::ranges::any_of(
-             stores, [](const Store& store) { return store.access.grain.rows > 1 || store.access.grain.columns > 1; });
+bool Program::has_blocks() const { return largest_block() != Grain{}; }
+
+Grain Program::largest_block() const {
+  Grain largest;
+  const auto include = [&](Grain grain) {
+    largest = {std::max(largest.rows, grain.rows), std::max(largest.columns, grain.columns)};
+  };
+  for (const Step& step : steps) include(step.access.grain);
+  for (const Store& store : stores) include(store.access.grain);
+  return largest;
 }
 
 bool Program::has_share(bool of_columns) const {

@@ -48,9 +48,9 @@ struct Step {
   std::vector<int> operands{};
   Access access{};
 
-  unsigned varies = 0;  ///< The coordinates that it depends on.
-  int pass = 0;         ///< How many reductions over whole rows come before it, one after another.
-  int phase = 0;        ///< The same for reductions over blocks, since the last of those.
+  unsigned varies = 0;        ///< The coordinates that it depends on.
+  int pass = 0;               ///< How many reductions over whole rows come before it, one after another.
+  bool after_blocks = false;  ///< A reduction over blocks has come since the last of those.
 
   bool reduces_row() const { return kind == Kind::reduction && access.grain.columns == 0; }
 };
@@ -75,6 +75,7 @@ struct Program {
   std::vector<Expr> missing;  ///< Values that other kernels have to store before this one can be made.
   int cost = 0;               ///< Penalties for slow access, by which alternatives are compared.
 
+  Grain largest_block() const;
   bool has_blocks() const;
   bool has_share(bool of_columns) const;
   int loads() const;

@@ -39,7 +39,11 @@ double element(const Tensor& tensor, const Place& place, int rank) {
 
 void copy(const Tensor& to, const Tensor& from) {
   for_each_place(to.shape(), [&](std::int64_t /*number*/, const Place& place) {
-    store_element(to.dtype(), address_in(to, place, to.rank()), element(from, place, to.rank()));
+    const double value = element(from, place, to.rank());
+    std::byte* address = address_in(to, place, to.rank());
+    store_element(to.dtype(), address, value);
+    // A cast would have saturated, so this infinity is a copy. Its code follows the largest number's.
+    if (to.dtype() == e5m2 && std::isinf(value)) *address = std::byte(static_cast<int>(*address) + 1);
   });
 }
 

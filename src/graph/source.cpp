@@ -29,7 +29,8 @@ class Printer {
     std::string declarations, finish;
     for (int i = 0; i < std::ssize(program_.stores); ++i) {
       const Store& store = program_.stores[i];
-      declare_access(fmt::format("Store{}", i), store.access, steps_[store.step].node->type);
+      declare_access(fmt::format("Store{}", i), store.access, steps_[store.step].node->type,
+                     steps_[store.step].kind != Kind::operation && steps_[store.step].node->dtype == e5m2);
       if (store.share == nullptr) continue;
       declare_rule(fmt::format("Share{}", i), *store.share, store.access.grain, store.folds_batch);
       declarations += fmt::format("    typename Kernel::template Part<Share{0}, Store{0}> share{0};\n", i);
@@ -107,7 +108,7 @@ class Printer {
     return code;
   }
 
-  void declare_access(const std::string& name, const Access& access, Expr::Type type) {
+  void declare_access(const std::string& name, const Access& access, Expr::Type type, bool copies = false) {
     const Buffer& buffer = buffers_[access.buffer];
     const auto span = [](int grain, int width) { return grain == 0 ? width : std::min(grain, width); };
     std::vector<Multiple> needs;
@@ -121,12 +122,13 @@ class Printer {
     using Element = {};
     using Value = {};
     static constexpr int kAddress = {}, kRowSpan = {}, kColumnSpan = {}, kDirection = {};
+    static constexpr bool kCopies = {};
     template <class Place> static WL_DEVICE Offset offset([[maybe_unused]] const Place& at) {{ return {}; }}
     template <class Place> static WL_DEVICE bool wanted([[maybe_unused]] const Place& at) {{ return {}; }}
   }};
 )",
                             name, device_type(buffer.dtype), device_type(type), address, pattern.row_span,
-                            pattern.column_span, static_cast<int>(pattern.direction), offset, wanted);
+                            pattern.column_span, static_cast<int>(pattern.direction), copies, offset, wanted);
   }
 
   void declare_rule(const std::string& name, const Expr::Node& node, Grain grain, bool folds_batch = false) {
@@ -155,7 +157,9 @@ class Printer {
   bool is_shared(int load) const {
     return (steps_[load].varies & (kOnBatch | kOnRow)) == 0 && program_.extents[kRow].constant() != 1;
   }
-  bool is_loaded_first(int load) const { return !tuning_.chunks && (tuning_.loads_shared_early || !is_shared(load)); }
+  bool is_loaded_first(int load) const {
+    return !tuning_.chunks && (tuning_.shared_loads == Tuning::kFirst || !is_shared(load));
+  }
 
   void print_step(int depth, int number) {
     const Step& step = steps_[number];
@@ -167,6 +171,7 @@ class Printer {
       return fmt::format("[&](const auto& at) {{ return {}; }}(thread.place({}))", code, depth == 0 ? "" : "vector, i");
     };
     const auto value = [&]() -> std::string {
+      if (held_.contains(number)) return held_.at(number);
       switch (step.kind) {
         case Kind::constant: return constant_code(node.type, node.value);
         case Kind::operation: return with_math(operation_code(node, operands), node);
@@ -190,61 +195,138 @@ class Printer {
   std::set<int> needed_by(const std::vector<int>& roots, bool through_blocks) const {
     std::set<int> needed(roots.begin(), roots.end());
     for (auto step = needed.rbegin(); step != needed.rend(); ++step) {
-      if (!is_for_row(*step) && (through_blocks || steps_[*step].kind != Kind::reduction))
-        needed.insert(steps_[*step].operands.begin(), steps_[*step].operands.end());
+      const bool computed =
+          !is_for_row(*step) && !held_.contains(*step) && (through_blocks || steps_[*step].kind != Kind::reduction);
+      if (computed) needed.insert(steps_[*step].operands.begin(), steps_[*step].operands.end());
     }
     std::erase_if(needed, [&](int step) { return is_for_row(step); });
     return needed;
   }
 
-  /// A loop over a tile's elements that computes `roots` and then runs `statements`.
-  void print_elements(const std::vector<int>& roots, const std::vector<std::string>& statements) {
-    line(1, "WL_UNROLL for (int i = 0; i < Thread::kElements; ++i) {{");
-    for (const int step : needed_by(roots, false)) print_step(2, step);
-    for (const std::string& statement : statements) line(2, "{}", statement);
-    line(1, "}}");
-  }
-
-  void print_folds(const std::vector<int>& folds) {
+  /// Some steps to compute for each element, and what to do with them.
+  struct Work {
     std::vector<int> roots;
-    std::vector<std::string> statements;
-    for (const int fold : folds) {
-      roots.push_back(steps_[fold].operands[0]);
-      statements.push_back(fmt::format("fold{}.add(thread, vector, i, t{});", fold, roots.back()));
+    std::vector<std::string> before, each, after;
+
+    void add(int root, std::string statement) {
+      roots.push_back(root);
+      each.push_back(std::move(statement));
     }
-    print_elements(roots, statements);
+  };
+
+  void print_work(const Work& work, const std::string& count = "Thread::kElements", const std::string& element = "n") {
+    if (work.roots.empty()) return;
+    for (const std::string& statement : work.before) line(1, "{}", statement);
+    line(1, "WL_UNROLL for (int n = 0; n < {}; ++n) {{", count);
+    line(2, "const int i = {};", element);
+    for (const int step : needed_by(work.roots, false)) print_step(2, step);
+    for (const std::string& statement : work.each) line(2, "{}", statement);
+    line(1, "}}");
+    for (const std::string& statement : work.after) line(1, "{}", statement);
   }
 
-  /// Leaves the sweep's body open, with the loads and the reductions over blocks that `roots` need done.
-  void begin_sweep(const std::vector<int>& roots) {
-    std::map<int, std::vector<int>> phases;
-    line(0, "thread.sweep([&] {{");
-    for (const int step : needed_by(roots, true)) {
-      if (steps_[step].kind == Kind::reduction) phases[steps_[step].phase].push_back(step);
-      if (steps_[step].kind == Kind::load && (loaded_.insert(step).second || tuning_.chunks))
-        line(1, "in{}.load(thread);", step);
+  void add_fold(Work& work, int fold) const {
+    work.add(steps_[fold].operands[0],
+             fmt::format("fold{}.add(thread, vector, i, t{});", fold, steps_[fold].operands[0]));
+  }
+
+  /// A reduction over blocks, and once for each block what follows from it alone, such as a scale.
+  void print_block_fold(int fold, const std::set<int>& needed) {
+    const Grain grain = steps_[fold].access.grain;
+    Work folding{.before = {fmt::format("typename Kernel::template Fold<Rule{0}> fold{0};", fold)},
+                 .after = {fmt::format("exchange.within_block({}, {}, fold{}.masked(thread, vector));", grain.rows,
+                                       grain.columns, fold)}};
+    add_fold(folding, fold);
+    print_work(folding);
+    if (tuning_.tile_rows > 1) note_exchange(values_in(grain));
+
+    Work following;
+    std::set<int> uniform{fold};
+    for (const int step : needed) {
+      const auto is_uniform = [&](int operand) { return uniform.contains(operand) || is_for_row(operand); };
+      if (steps_[step].kind != Kind::operation || held_.contains(step) ||
+          !std::ranges::all_of(steps_[step].operands, is_uniform))
+        continue;
+      uniform.insert(step);
+      following.before.push_back(fmt::format("typename Kernel::template Held<Rule{}, {}> held{};", fold,
+                                             device_type(steps_[step].node->type), step));
+      following.add(step, fmt::format("held{0}(i) = t{0};", step));
     }
-    line(0, "}}, [&](int vector) {{");
-    for (const auto& [phase, folds] : phases) {
-      for (const int fold : folds) line(1, "typename Kernel::template Fold<Rule{0}> fold{0};", fold);
-      print_folds(folds);
-      for (const int fold : folds) {
-        const Grain grain = steps_[fold].access.grain;
-        line(1, "exchange.within_block({}, {}, fold{});", grain.rows, grain.columns, fold);
-        if (tuning_.tile_rows > 1) note_exchange(values_in(grain));
+    print_work(following, fmt::format("fold{}.kCount", fold), fmt::format("fold{}.first_of(n)", fold));
+    for (const int step : following.roots) held_[step] = fmt::format("held{}(i)", step);
+  }
+
+  /// A store comes after every load of its element, which is what lets an output overwrite an input.
+  int pass_of(const Store& store) const { return tuning_.chunks ? last_pass_ : steps_[store.step].pass; }
+  static bool is_for_row(const Store& store) { return store.share == nullptr && store.access.grain.columns == 0; }
+
+  Work work_of(int pass, const std::vector<int>& folds) const {
+    Work work;
+    for (const int fold : folds) add_fold(work, fold);
+    for (int i = 0; i < std::ssize(program_.stores); ++i) {
+      const Store& store = program_.stores[i];
+      if (is_for_row(store) || pass_of(store) != pass) continue;
+      if (store.share != nullptr) {
+        work.add(store.step, fmt::format("share{}.add(thread, vector, i, t{});", i, store.step));
+        work.after.push_back(fmt::format("share{}.end_tile(thread, vector);", i));
+      } else {
+        work.before.push_back(fmt::format("typename Kernel::template Out<Store{0}> out{0};", i));
+        work.add(store.step, fmt::format("out{}.values[i] = t{};", i, store.step));
+        work.after.push_back(fmt::format("out{}.store(thread, vector);", i));
       }
     }
+    return work;
   }
 
-  void print_reducing_pass(const std::vector<int>& folds) {
-    std::vector<int> roots;
-    for (const int fold : folds) {
-      roots.push_back(steps_[fold].operands[0]);
-      line(0, "typename Kernel::template Fold<Rule{0}> fold{0};", fold);
+  /// What this pass computes and a later one uses. Holding one or two of those beats computing them again.
+  std::vector<int> worth_keeping(int pass, const std::set<int>& computed) const {
+    std::set<int> kept;
+    for (const Step& later : steps_) {
+      if (later.pass - (later.reduces_row() ? 1 : 0) <= pass) continue;
+      for (const int step : later.operands) {
+        const bool only_decoded =
+            steps_[step].kind == Kind::load ||
+            (steps_[step].kind == Kind::operation && !steps_[step].node->rounds &&
+             steps_[step].node->operation->code == "{}" && steps_[steps_[step].operands[0]].kind == Kind::load);
+        if (computed.contains(step) && !held_.contains(step) && !only_decoded && !steps_[step].after_blocks)
+          kept.insert(step);
+      }
     }
-    begin_sweep(roots);
-    print_folds(folds);
+    return tuning_.recomputes || tuning_.chunks || kept.size() > 2 ? std::vector<int>()
+                                                                   : std::vector(kept.begin(), kept.end());
+  }
+
+  void print_pass(int pass, const std::vector<int>& folds) {
+    Work work = work_of(pass, folds);
+    if (work.roots.empty()) return;
+    const std::set<int> needed = needed_by(work.roots, true);
+    const std::vector<int> kept = worth_keeping(pass, needed);
+    for (const int fold : folds) line(0, "typename Kernel::template Fold<Rule{0}> fold{0};", fold);
+    for (const int step : kept) {
+      line(0, "{} kept{}[kVectors][kWidth];", device_type(steps_[step].node->type), step);
+      work.add(step, fmt::format("kept{0}[vector][i] = t{0};", step));
+    }
+    std::vector<int> late;
+    line(0, "thread.sweep([&] {{");
+    for (const int step : needed) {
+      if (steps_[step].kind != Kind::load) continue;
+      if (is_shared(step) && tuning_.shared_loads == Tuning::kEachVector) {
+        late.push_back(step);
+      } else if (loaded_.insert(step).second || tuning_.chunks) {
+        line(1, "in{}.load(thread);", step);
+      }
+    }
+    line(0, "}}, [&](int vector) {{");
+    for (const int step : late) line(1, "in{}.load(thread, vector);", step);
+    const std::map<int, std::string> held_before = held_;
+    for (const int step : needed) {
+      if (steps_[step].kind == Kind::reduction) print_block_fold(step, needed);
+    }
+    print_work(work);
     line(0, "}});");
+    held_ = held_before;
+    for (const int step : kept) held_[step] = fmt::format("kept{}[vector][i]", step);
+    if (folds.empty()) return;
     line(0, "exchange.along_row(fold{});", fmt::join(folds, ", fold"));
     note_exchange(static_cast<int>(folds.size()));
     for (const int load : loaded_) {
@@ -252,37 +334,10 @@ class Printer {
     }
   }
 
-  /// Every store comes after every load of its element, which is what lets an output overwrite an input.
-  void print_storing_pass() {
-    std::vector<int> roots;
-    std::vector<std::string> before, statements, after;
-    for (int i = 0; i < std::ssize(program_.stores); ++i) {
-      const Store& store = program_.stores[i];
-      if (store.share == nullptr && store.access.grain.columns == 0) {
-        line(0, "Kernel::template Out<Store{}>::store_for_row(thread, t{});", i, store.step);
-        continue;
-      }
-      roots.push_back(store.step);
-      const bool shared = store.share != nullptr;
-      if (!shared) before.push_back(fmt::format("typename Kernel::template Out<Store{0}> out{0};", i));
-      statements.push_back(shared ? fmt::format("share{}.add(thread, vector, i, t{});", i, store.step)
-                                  : fmt::format("out{}.values[i] = t{};", i, store.step));
-      after.push_back(shared ? fmt::format("share{}.end_tile(thread, vector);", i)
-                             : fmt::format("out{}.store(thread, vector);", i));
-    }
-    if (roots.empty()) return;
-    begin_sweep(roots);
-    for (const std::string& statement : before) line(1, "{}", statement);
-    print_elements(roots, statements);
-    for (const std::string& statement : after) line(1, "{}", statement);
-    line(0, "}});");
-  }
-
   void print_round() {
-    int last_pass = 0;
     std::vector<int> loads;
     for (int i = 0; i < std::ssize(steps_); ++i) {
-      last_pass = std::max(last_pass, steps_[i].pass);
+      last_pass_ = std::max(last_pass_, steps_[i].pass);
       if (steps_[i].kind == Kind::reduction)
         declare_rule(fmt::format("Rule{}", i), *steps_[i].node, steps_[i].access.grain);
       if (steps_[i].kind != Kind::load) continue;
@@ -297,15 +352,18 @@ class Printer {
       if (tuning_.prefetches && (tuning_.rounds ? !is_shared(load) : !is_loaded_first(load)))
         line(0, "in{}.prefetch(thread, {});", load, tuning_.rounds ? 1 : 0);
     }
-    for (int pass = 0; pass <= last_pass; ++pass) {
+    for (int pass = 0; pass <= last_pass_; ++pass) {
       std::vector<int> folds;
       for (int i = 0; i < std::ssize(steps_); ++i) {
         if (is_for_row(i) && steps_[i].pass == pass) print_step(0, i);
         if (steps_[i].reduces_row() && steps_[i].pass == pass + 1) folds.push_back(i);
       }
-      if (!folds.empty()) print_reducing_pass(folds);
+      print_pass(pass, folds);
     }
-    print_storing_pass();
+    for (int i = 0; i < std::ssize(program_.stores); ++i) {
+      if (is_for_row(program_.stores[i]))
+        line(0, "Kernel::template Out<Store{}>::store_for_row(thread, t{});", i, program_.stores[i].step);
+    }
   }
 
   const Program& program_;
@@ -315,7 +373,8 @@ class Printer {
   std::string structs_, code_;
   Indices words_;
   std::set<int> loaded_;
-  int exchanged_ = 0;
+  std::map<int, std::string> held_;  ///< Steps whose values are in arrays, and how to read them.
+  int exchanged_ = 0, last_pass_ = 0;
 };
 
 }  // namespace

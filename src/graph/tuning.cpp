@@ -29,7 +29,8 @@ Tuner::Tuner(const Program& program, std::span<const Buffer> buffers, const GpuI
       batch_invariant_(batch_invariant),
       blocks_(program.has_blocks()),
       column_shares_(program.has_share(true)),
-      total_shares_(program.has_share(false)) {
+      total_shares_(program.has_share(false)),
+      block_columns_(program.largest_block().columns) {
   std::vector<const Access*> accesses;
   const auto include = [&](const Access& access, bool loaded) {
     if ((access.offset.coordinates() & kOnColumn) == 0 && !program.tiled) return;
@@ -46,6 +47,11 @@ Tuner::Tuner(const Program& program, std::span<const Buffer> buffers, const GpuI
     if (step.kind == Step::Kind::load) include(step.access, true);
   }
   for (const Store& store : program.stores) include(store.access, false);
+
+  // A block's scale costs a thread as much as several elements do.
+  if (block_columns_ >= 16 && !program.tiled) width_ = 16;
+  if (const auto knob = knobs.find("width_bits"); knob != knobs.end())
+    width_ = 1 << std::clamp(knob->second, blocks_ ? 3 : 2, program.tiled ? 3 : 4);
 
   const int rows = program.tiled ? width_ : 1;
   std::vector<Multiple> needs{{program.extents[kColumn], width_}, {program.extents[kRow], rows}};
@@ -106,6 +112,7 @@ Tuning Tuner::tuning(Form form) const {
     return knobs.choose(name, preferred ? 1 : 0, 0, 1) != 0;
   };
   const bool rows = program_.reduces_rows, is_long = form.length == Form::kLong;
+  knobs.choose("width_bits", 3, 2, 4);
   Tuning t{form};
   // Single elements keep unaligned access coalesced. Blocks need the usual tiles, and so does a sum whose bits must not
   // depend on the alignment.
@@ -114,7 +121,7 @@ Tuning Tuner::tuning(Form form) const {
   t.tile_rows = program_.tiled ? t.width : 1;
   t.masked = t.ragged || blocks_;
 
-  int elements = !rows || column_shares_ || held_bytes_ > 6 ? 16 : 32;
+  int elements = (!rows && !blocks_) || column_shares_ || held_bytes_ > 6 ? 16 : 32;
   if (t.width == 1) elements = rows && !program_.finishes && !column_shares_ ? 16 : 8;
   if (is_long && !column_shares_ && held_bytes_ <= 4) elements *= 2;
   if (program_.steps.size() > 100) elements = std::max(elements / 4, t.width);
@@ -128,8 +135,8 @@ Tuning Tuner::tuning(Form form) const {
       rows && form.length != Form::kShort && !program_.vertical && !program_.finishes && gpu_.architecture >= 90;
   t.waves = knobs.choose("waves", column_shares_ && t.tile_rows == 1 ? 1 : 0, 0, 64);
   t.rounds = t.waves > 0 || total_shares_ || column_shares_;
-  t.recomputes = choose_flag("recompute", is_long || column_shares_) && rows && !t.chunks && t.width > 1;
-  t.loads_shared_early = choose_flag("early", false) || !rows;
+  t.recomputes = choose_flag("recompute", is_long && !column_shares_) && rows && !t.chunks && t.width > 1;
+  t.shared_loads = static_cast<decltype(t.shared_loads)>(knobs.choose("early", rows ? 0 : 2, 0, 2));
   t.prefetches = choose_flag("prefetch", true) && rows && !t.chunks && form.aligned;
   t.least_threads =
       1 << knobs.choose("thread_bits", column_shares_ || total_shares_ || program_.vertical ? 8 : 7, 6, 9);
@@ -146,7 +153,8 @@ Tuner::Launch Tuner::launch(const Tuning& t, const std::int64_t* symbols, int re
   const bool tiled = t.tile_rows > 1, lanes_go_down = program_.vertical || (program_.tiled && !tiled);
 
   // Even a short row is read 64 bytes at a time, and a block of columns stays within a warp.
-  int across = std::max(bits_for(needed), std::min(bits_for(vectors), t.width == 1 || blocks_ ? 5 : 2));
+  int across = std::max(
+      {bits_for(needed), std::min(bits_for(vectors), t.width == 1 ? 5 : 2), bits_for(block_columns_ / t.width)});
   if (tiled) {
     across = device::kTileLaneBits + device::kTileWarpBits;
   } else if (lanes_go_down) {
@@ -154,7 +162,7 @@ Tuner::Launch Tuner::launch(const Tuning& t, const std::int64_t* symbols, int re
   } else if (!program_.reduces_rows) {
     across = std::min(across, column_shares_ ? 5 : bits_for(t.least_threads));
   } else {
-    if (t.spreads && batch * rows <= gpu_.multiprocessors) across = bits_for(vectors);
+    if (t.spreads && batch * rows <= gpu_.multiprocessors) across = std::max(across, bits_for(vectors));
     across = std::min(across, bits_for(needed > std::int64_t{t.row_threads} * (t.clustered ? kMostClusterBlocks : 1)
                                            ? kMostFusedThreads
                                            : t.row_threads));

@@ -28,9 +28,10 @@ struct Tuning {
   Form form;
   int width = 1, tile_rows = 1, vectors = 1, lane_bits = 0, resident_blocks = 1;
   bool ragged = false, masked = false, chunks = false, rounds = false, clustered = false;
-  bool recomputes = false, loads_shared_early = false, prefetches = false;
+  bool recomputes = false, prefetches = false;
   int least_threads = 0, row_threads = 0, waves = 0;
   bool spreads = false;
+  enum { kEachVector, kEachSweep, kFirst } shared_loads = kFirst;  ///< When what all rows share is loaded.
 };
 
 class Tuner {
@@ -57,7 +58,7 @@ class Tuner {
   GpuInfo gpu_;
   Config knobs_;
   bool batch_invariant_, blocks_, column_shares_, total_shares_, can_align_;
-  int width_ = 8, held_bytes_ = 0;
+  int block_columns_, width_ = 8, held_bytes_ = 0;
   std::vector<Multiple> needs_;
   std::array<std::array<std::int64_t, 2>, 2> capacities_{};  ///< By alignment and length.
 };

@@ -43,7 +43,7 @@ TEST(Fusion, ConcatenationIsReadOrWrittenInPlace) {
 }
 
 class Transposes : public testing::TestWithParam<DType> {};
-INSTANTIATE_TEST_SUITE_P(, Transposes, testing::Values(e4m3, bf16, f32));
+INSTANTIATE_TEST_SUITE_P(, Transposes, testing::Values(e4m3, e5m2, bf16, f32));
 
 TEST_P(Transposes, MoveEveryElement) {
   Graph graph;
@@ -52,6 +52,17 @@ TEST_P(Transposes, MoveEveryElement) {
   EXPECT_EQ(plan.explain(), "1. tile kernel over [?, ?, ?]: (x) -> (y)\n");
   for (const Dims& shape : {Dims{2, 136, 264}, Dims{3, 45, 71}, Dims{1, 1, 8}})
     EXPECT_TRUE(matches_reference(plan, {.tensors = {{"x", {shape}}}, .tolerance = 0}));
+}
+
+TEST(Fusion, CopiedInfinitiesDoNotSaturate) {
+  Graph graph;
+  graph.output("y", transpose(graph.input("x", e5m2, {1, 2})));
+  const Array codes(u8, {1, 2}, std::vector<double>{0x7c, 0xfc});
+  for (const Device device : {cpu, gpu()}) {
+    const Array x = codes.to(device), y(e5m2, {2, 1}, device);
+    lazily(graph).run({{"x", Tensor(x.data(), e5m2, {1, 2}, device)}, {"y", y}});
+    EXPECT_EQ(y.values(), (std::vector{HUGE_VAL, -HUGE_VAL}));
+  }
 }
 
 class EveryReduction : public testing::TestWithParam<std::vector<int>> {};

@@ -36,17 +36,23 @@ class Input : Pieces<Config, Access> {
   using Base::kCount, Base::kWidth, typename Base::Thread;
 
  public:
-  WL_DEVICE void load(const Thread& thread) {
-    WL_UNROLL for (int i = 0; i < Config::kVectors * kCount; ++i) {
-      const int element = Base::first_element(i % kCount);
-      const auto place = thread.place(i / kCount, element);
-      pieces_[i].clear();
-      if (thread.inside(i / kCount, element) && Access::wanted(place)) pieces_[i].load(Base::address(place));
+  WL_DEVICE void load(const Thread& thread, int vector) {
+    WL_UNROLL for (int i = 0; i < kCount; ++i) {
+      const int element = Base::first_element(i);
+      const auto place = thread.place(vector, element);
+      auto& piece = pieces_[vector * kCount + i];
+      piece.clear();
+      if (thread.inside(vector, element) && Access::wanted(place)) piece.load(Base::address(place));
     }
   }
 
-  /// Brings the tiles of this round or the next into L2.
+  WL_DEVICE void load(const Thread& thread) {
+    WL_UNROLL for (int vector = 0; vector < Config::kVectors; ++vector) load(thread, vector);
+  }
+
+  /// Brings the next round's tiles into L2. Or this round's, if all rows share them.
   static WL_DEVICE void prefetch(const Thread& thread, int rounds_ahead) {
+    if (rounds_ahead == 0 && !thread.first_group()) return;
     WL_UNROLL for (int i = 0; i < Config::kVectors * kCount; ++i) {
       auto place = thread.place(i / kCount, Base::first_element(i % kCount));
       place.row += rounds_ahead * thread.row_step();
@@ -93,7 +99,7 @@ struct Output : Pieces<Config, Access> {
       const int element = Base::first_element(i);
       const auto place = thread.place(vector, element);
       typename Base::Piece piece;
-      piece.set(&values[element], Base::kRunsDown ? Base::kWidth : 1);
+      piece.template set<Access::kCopies>(&values[element], Base::kRunsDown ? Base::kWidth : 1);
       if ((!Config::kMasked || thread.inside(vector, element)) && Access::wanted(place))
         piece.store(Base::address(place));
     }
@@ -101,7 +107,7 @@ struct Output : Pieces<Config, Access> {
 
   static WL_DEVICE void store_for_row(const Thread& thread, typename Access::Value value) {
     typename Base::Piece piece;
-    piece.set(&value, 1);
+    piece.template set<Access::kCopies>(&value, 1);
     if (thread.leads_row()) piece.store(Base::address(thread.place()));
   }
 };

@@ -12,6 +12,8 @@ struct FusedKernel {
   using In = Input<Config, Access>;
   template <class Access>
   using Out = Output<Config, Access>;
+  template <class Rule, class Value>
+  using Held = ForBlocks<Config, Rule, Value>;
   template <class Rule>
   using Fold = Folded<Config, Rule>;
   template <class Rule, class Access>

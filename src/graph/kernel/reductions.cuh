@@ -9,10 +9,11 @@
 
 namespace warploom::device {
 
-/// What a thread has folded of one tile: a value for each block that the tile meets.
-template <class Config, class Rule>
-struct Folded {
-  using Value = typename Rule::Value;
+inline constexpr int kMostWarps = kMostFusedThreads / kWarpSize;
+
+/// A value for each of the rule's blocks that a tile meets.
+template <class Config, class Rule, class Value>
+struct ForBlocks {
   static constexpr int kWidth = Config::kWidth;
   static constexpr int kRows = Rule::kRows == 0 || Rule::kRows > Config::kTileRows ? Config::kTileRows : Rule::kRows;
   static constexpr int kColumns = Rule::kColumns == 0 || Rule::kColumns > kWidth ? kWidth : Rule::kColumns;
@@ -20,22 +21,39 @@ struct Folded {
 
   Value values[kCount];
 
-  WL_DEVICE Folded() { WL_UNROLL for (int i = 0; i < kCount; ++i) values[i] = Rule::identity(); }
-
+  /// By the number of an element in the tile, and that of the first element of a block.
   WL_DEVICE Value& operator()(int i) {
     return values[i / kWidth / kRows * (kWidth / kColumns) + i % kWidth / kColumns];
   }
+  static WL_DEVICE int first_of(int block) {
+    return block / (kWidth / kColumns) * kRows * kWidth + block % (kWidth / kColumns) * kColumns;
+  }
+};
+
+/// What a thread has folded so far.
+template <class Config, class Rule>
+struct Folded : ForBlocks<Config, Rule, typename Rule::Value> {
+  using Value = typename Rule::Value;
+  using ForBlocks<Config, Rule, Value>::kCount, ForBlocks<Config, Rule, Value>::values;
+
+  WL_DEVICE Folded() { WL_UNROLL for (int i = 0; i < kCount; ++i) values[i] = Rule::identity(); }
 
   WL_DEVICE void add(const FusedThread<Config>& thread, int vector, int i, Value value) {
-    (*this)(i) = Rule::combine((*this)(i), !Config::kMasked || thread.inside(vector, i) ? value : Rule::identity());
+    constexpr bool kMaskedLater = Rule::kRows != 0 && Rule::kColumns != 0 && !Config::kRagged;
+    (*this)(i) = Rule::combine((*this)(i),
+                               !Config::kMasked || kMaskedLater || thread.inside(vector, i) ? value : Rule::identity());
   }
 
-  WL_DEVICE void combine_lanes(int bits) {
-    WL_UNROLL for (int bit = 1; bit < kWarpSize; bit *= 2) {
-      if ((bits & bit) == 0) continue;
-      WL_UNROLL for (int i = 0; i < kCount; ++i) values[i] =
-          Rule::combine(values[i], __shfl_xor_sync(~0U, values[i], bit));
-    }
+  /// For a fold of one tile. Masking its result once is cheaper than masking each element.
+  WL_DEVICE Folded& masked(const FusedThread<Config>& thread, int vector) {
+    WL_UNROLL for (int i = 0; i < kCount; ++i) values[i] =
+        Config::kRagged || thread.inside(vector) ? values[i] : Rule::identity();
+    return *this;
+  }
+
+  WL_DEVICE void combine_with_lane(int distance) {
+    WL_UNROLL for (int i = 0; i < kCount; ++i) values[i] =
+        Rule::combine(values[i], __shfl_xor_sync(~0U, values[i], distance));
   }
 
   /// These two go through the same `slots`, which they move on.
@@ -44,18 +62,23 @@ struct Folded {
         slots)[threadIdx.x] = values[i];
   }
 
-  WL_DEVICE void collect(u32*& slots, int bits) {
-    const int warps = bits & ~31, first = static_cast<int>(threadIdx.x) & ~warps;
-    // If whole warps take part, each lane fetches for one of them.
-    const bool by_lanes = (bits & 31) == 31 && (bits & (bits + 1)) == 0;
+  WL_DEVICE void collect(u32*& slots, int warps) {
     WL_UNROLL for (int i = 0; i < kCount; ++i, slots += FusedThread<Config>::threads()) {
-      const Value* posted = reinterpret_cast<const Value*>(slots) + first;
-      values[i] = posted[by_lanes ? lane_index() << 5 & warps : 0];
-      WL_NO_UNROLL for (int other = by_lanes ? 0 : -warps & warps; other != 0; other = (other - warps) & warps) {
+      const Value* posted = reinterpret_cast<const Value*>(slots) + (threadIdx.x & ~warps);
+      values[i] = posted[0];
+      WL_NO_UNROLL for (int other = -warps & warps; other != 0; other = (other - warps) & warps) {
         values[i] = Rule::combine(values[i], posted[other]);
       }
     }
-    if (by_lanes) combine_lanes(warps >> 5);
+  }
+
+  /// The same for one value from a run of whole warps. Each lane fetches for one of them.
+  WL_DEVICE void collect_by_lanes(u32*& slots, int warps) {
+    const int other = lane_index() % kMostWarps * kWarpSize;
+    values[0] =
+        other <= warps ? reinterpret_cast<const Value*>(slots)[(threadIdx.x & ~warps) + other] : Rule::identity();
+    WL_UNROLL for (int distance = 1; distance < kMostWarps; distance *= 2) combine_with_lane(distance);
+    slots += FusedThread<Config>::threads();
   }
 
   WL_DEVICE void collect_blocks(u32*& slots, int blocks) {
@@ -89,12 +112,23 @@ class Exchange {
   template <class... All>
   WL_DEVICE void within_block(int rows, int columns, All&... all) {
     const int bits = thread_.bits_within(rows, columns);
-    (all.combine_lanes(bits), ...);
+    const bool whole_warps = ((All::kCount == 1) && ...) && bits >= 31 && (bits & (bits + 1)) == 0;
+    if (whole_warps || (rows != 0 && columns != 0)) {
+      WL_UNROLL for (int distance = 1; distance < kWarpSize; distance *= 2) {
+        if (whole_warps || (bits & distance) != 0) (all.combine_with_lane(distance), ...);
+      }
+    } else {
+      WL_NO_UNROLL for (int rest = bits & 31; rest != 0; rest &= rest - 1)(all.combine_with_lane(rest & -rest), ...);
+    }
     if (bits < kWarpSize) return;
     u32 *posted = &shared().slots[rounds_++ % 2 * Config::kExchanged * Thread::threads()], *collected = posted;
     (all.post(posted), ...);
     __syncthreads();
-    (all.collect(collected, bits), ...);
+    if (whole_warps) {
+      (all.collect_by_lanes(collected, bits & ~31), ...);
+    } else {
+      (all.collect(collected, bits & ~31), ...);
+    }
   }
 
   template <class... All>

@@ -36,7 +36,7 @@ class FusedThread {
     tile_ = block - rest * geometry_.tiles.value;
     first_ = {entry.words, rest / geometry_.groups};
     group_ = rest - first_.batch * geometry_.groups.value;
-    first_.row = (Offset{group_} * (threads() >> lane_bits() >> warp_bits()) + down_) * kRows;
+    first_.row = first_row_of_block() + down_ * kRows;
     own_column_ = first_.column = tile_ * static_cast<Offset>(geometry_.tile_step) + across * kWidth;
   }
 
@@ -47,12 +47,14 @@ class FusedThread {
   /// Calls `body` for each round of rows. All threads of a block take the same number of rounds.
   template <class Body>
   WL_DEVICE void for_rows(const Body& body) {
+    Offset start = first_row_of_block();
     WL_NO_UNROLL do {
       body();
       first_.row += row_step();
+      start += row_step();
       first_round_ = false;
     }
-    while (Config::kRounds && first_.row - down_ * kRows < rows())
+    while (Config::kRounds && start < rows())
       ;
   }
 
@@ -91,6 +93,7 @@ class FusedThread {
   WL_DEVICE bool has_row(int rounds_ahead = 0) const { return first_.row + rounds_ahead * row_step() < rows(); }
   WL_DEVICE bool leads_row() const { return has_row() && own_column_ == 0; }
   WL_DEVICE bool leads_column() const { return down_ == 0; }
+  WL_DEVICE bool first_group() const { return group_ == 0; }
   WL_DEVICE bool first_round() const { return first_round_; }
   WL_DEVICE Offset row_step() const { return static_cast<Offset>(geometry_.row_step); }
   WL_DEVICE float scalar(int word) const { return __uint_as_float(static_cast<u32>(first_.words[word])); }
@@ -103,6 +106,7 @@ class FusedThread {
 
   /// The bits of a thread's number that vary within a block of elements. A size of zero is all that the threads cover.
   WL_DEVICE int bits_within(int rows, int columns) const {
+    if (kRows == 1 && rows == 1 && columns != 0) return divide_up(columns, kWidth) - 1;
     const int across = (columns == 0 ? ~0 : divide_up(columns, kWidth) - 1) & low(lane_bits() + warp_bits());
     const int down = rows == 0 ? ~0 : divide_up(rows, kRows) - 1;
     const int lanes = (across & low(lane_bits())) | (down << lane_bits() & 31);
@@ -111,6 +115,9 @@ class FusedThread {
   }
 
  private:
+  WL_DEVICE Offset first_row_of_block() const {
+    return Offset{group_} * (threads() >> lane_bits() >> warp_bits()) * kRows;
+  }
   static WL_DEVICE int low(int bits) { return (1 << bits) - 1; }
   WL_DEVICE int lane_bits() const { return kRows > 1 ? Config::kLaneBits : geometry_.lane_bits; }
   WL_DEVICE int warp_bits() const {
