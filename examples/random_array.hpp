@@ -4,11 +4,11 @@
 #include <vector>
 #include <warploom/array.hpp>
 
-/// Normal bfloat16 values on the CPU, in four axes.
+/// Normal bfloat16 values on the CPU.
 inline warploom::Array random_array(const warploom::Dims& shape) {
   static std::mt19937 generator;
   std::normal_distribution<double> normal;
-  std::vector<double> values(shape[0] * shape[1] * shape[2] * shape[3]);
+  std::vector<double> values(warploom::Tensor(nullptr, warploom::bf16, shape).element_count());
   for (double& value : values) value = normal(generator);
   return {warploom::bf16, shape, values};
 }

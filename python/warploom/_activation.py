@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from warploom._dispatch import Array
 from warploom._errors import InvalidArgumentError
-from warploom._named import optional_name
+from warploom._named import run
 from warploom._quantize import Format, Quantization, run_quantizing
 
 Activation = Literal["gelu", "gelu_tanh", "silu", "relu"]
@@ -36,15 +36,16 @@ def activate(
     """
     spec = (
         "activate",
-        ("x", "bias", "given_scale"),
-        ("out",),
-        optional_name(dtype),
+        "x bias given_scale",
+        "out",
+        dtype,
         _number_of(kind),
         gated,
         False,
         None,
     )
-    return run_quantizing(spec, (x, bias, scale), quantize)
+    arguments = (x, bias, scale)
+    return run(spec, arguments) if quantize is None else run_quantizing(spec, arguments, quantize)
 
 
 def activate_backward(
@@ -59,9 +60,10 @@ def activate_backward(
     return_column_sums: bool = False,
 ) -> Any:
     """The gradient of `x` in `activate`, which may be quantised. Its column sums are the gradient of the bias."""
-    wanted = ("out",) + ("column_sums",) * return_column_sums
-    spec = "activate_backward", ("x", "grad", "bias", "given_scale"), wanted, None, _number_of(kind), gated, False, None
-    return run_quantizing(spec, (x, grad, bias, scale), quantize)
+    wanted = "out" + " column_sums" * return_column_sums
+    spec = "activate_backward", "x grad bias given_scale", wanted, None, _number_of(kind), gated, False, None
+    arguments = (x, grad, bias, scale)
+    return run(spec, arguments) if quantize is None else run_quantizing(spec, arguments, quantize)
 
 
 def gelu(x: Array, *, approximate: Literal["none", "tanh"] = "none", **options: Any) -> Any:

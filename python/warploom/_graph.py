@@ -36,9 +36,8 @@ class GraphPlan:
         if named or len(inputs) != len(self._names):
             rest = self._names[len(inputs) :]
             if len(inputs) > len(self._names) or sorted(named) != sorted(rest):
-                raise InvalidArgumentError(
-                    f"graph: it got {len(inputs)} inputs by position and {list(named)} by name; expected {list(self._names)}"
-                )
+                got = f"{len(inputs)} inputs by position and {list(named)} by name"
+                raise InvalidArgumentError(f"graph: it got {got}; expected {list(self._names)}")
             inputs = (*inputs, *(named[name] for name in rest))
         if is_tracing() or (results := self._plan.run(inputs, False)) is None:
             return through_torch(self._key, inputs)

@@ -3,10 +3,10 @@
 from typing import Any
 
 from warploom._dispatch import Array
-from warploom._named import optional_name, run
+from warploom._named import run
 from warploom._quantize import Format, Quantization, run_quantizing
 
-_PARAMETERS = ("x", "weight", "bias", "#eps", "residual", "#low", "#high", "given_scale")
+_PARAMETERS = "x weight bias #eps residual #low #high given_scale"
 
 
 def layer_norm(
@@ -40,12 +40,13 @@ def layer_norm(
         The result. With `residual` or `return_statistics`, a tuple: the result; then the sum; then the mean and the
         reciprocal of the deviation, float32 with a last size of one; then with `clamp` the bit mask of what lay inside.
     """
-    wanted = ("out",) + ("sum",) * (residual is not None)
+    wanted = "out" + " sum" * (residual is not None)
     if return_statistics:
-        wanted += ("mean", "rstd") + ("clamp_mask",) * (clamp is not None)
+        wanted += " mean rstd" + " clamp_mask" * (clamp is not None)
     low, high = clamp or (None, None)
-    spec = "layer_norm", _PARAMETERS, wanted, optional_name(dtype), 0, zero_centered, batch_invariant, None
-    return run_quantizing(spec, (x, weight, bias, eps, residual, low, high, scale), quantize)
+    spec = "layer_norm", _PARAMETERS, wanted, dtype, 0, zero_centered, batch_invariant, None
+    arguments = (x, weight, bias, eps, residual, low, high, scale)
+    return run(spec, arguments) if quantize is None else run_quantizing(spec, arguments, quantize)
 
 
 def rms_norm(
@@ -63,13 +64,14 @@ def rms_norm(
     return_statistics: bool = False,
     batch_invariant: bool = False,
 ) -> Any:
-    """x / sqrt(mean(x^2) + eps) * weight + bias. It is `layer_norm` in all else, but has no mean among its statistics."""
-    wanted = ("out",) + ("sum",) * (residual is not None)
+    """x / sqrt(mean(x^2) + eps) * weight + bias. All else is as in `layer_norm`, but its statistics have no mean."""
+    wanted = "out" + " sum" * (residual is not None)
     if return_statistics:
-        wanted += ("rstd",) + ("clamp_mask",) * (clamp is not None)
+        wanted += " rstd" + " clamp_mask" * (clamp is not None)
     low, high = clamp or (None, None)
-    spec = "rms_norm", _PARAMETERS, wanted, optional_name(dtype), 0, zero_centered, batch_invariant, None
-    return run_quantizing(spec, (x, weight, bias, eps, residual, low, high, scale), quantize)
+    spec = "rms_norm", _PARAMETERS, wanted, dtype, 0, zero_centered, batch_invariant, None
+    arguments = (x, weight, bias, eps, residual, low, high, scale)
+    return run(spec, arguments) if quantize is None else run_quantizing(spec, arguments, quantize)
 
 
 def norm_backward(
@@ -90,11 +92,11 @@ def norm_backward(
         x: With a residual, the sum. `sum_grad` is then that result's gradient.
         mean: None for RMS norm.
     """
-    parameters = ("x", "grad", "weight", "mean", "rstd", "clamp_mask", "sum_grad")
+    parameters = "x grad weight mean rstd clamp_mask sum_grad"
     spec = (
         "norm_backward",
         parameters,
-        ("out", "weight_grad", "bias_grad"),
+        "out weight_grad bias_grad",
         None,
         0,
         zero_centered,

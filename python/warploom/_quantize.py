@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from warploom._dispatch import Array, is_tracing
 from warploom._errors import InvalidArgumentError
-from warploom._named import Spec, optional_name, recipe, run
+from warploom._named import RECIPES, Spec, run
 
 Format = Literal["e4m3", "e5m2", "int8", "mxfp8", "mxfp8_e5m2", "nvfp4"]
 Granularity = Literal["tensor", "row", "block", "square"]
@@ -17,8 +17,8 @@ class Quantization:
     """How to quantise, and which further results are wanted.
 
     Attributes:
-        format: "e4m3", "e5m2" and "int8" have float32 scales. MXFP8 has a power of two for each 32 values. NVFP4 has two
-            values to a byte, an E4M3 scale for each 16, and a float32 scale for the tensor.
+        format: "e4m3", "e5m2" and "int8" have float32 scales. MXFP8 has a power of two for each 32 values. NVFP4 has
+            two values to a byte, an E4M3 scale for each 16, and a float32 scale for the tensor.
         granularity: What shares a scale. A block is 128 values of a row, or 32 in MXFP8 and 16 in NVFP4; a square is as
             many rows of those. By default the tensor for float32 scales, and otherwise the block.
         transposed: Also quantise the transpose.
@@ -83,9 +83,9 @@ class QuantizedTensor:
         """The values, by default in float32."""
         spec = (
             "dequantize",
-            ("data", "scales", "tensor_scale"),
-            ("out",),
-            optional_name(dtype),
+            "data scales tensor_scale",
+            "out",
+            dtype,
             0,
             False,
             False,
@@ -107,13 +107,11 @@ def _assembled(how: Quantization, names: Sequence[str], results: Sequence[Any]) 
 
 def _quantizing(spec: Spec, how: Quantization, names: tuple[str, ...]) -> Spec:
     operation, parameters, wanted, *options, _ = spec
-    return operation, parameters, names + wanted[1:], *options, how._fields()
+    return operation, parameters, " ".join(names) + wanted.removeprefix("out"), *options, how._fields()
 
 
-def run_quantizing(spec: Spec, arguments: tuple[Any, ...], how: Format | Quantization | None) -> Any:
-    """`run`, with the first result quantised if `how` says so. The last argument is the given scale."""
-    if how is None:
-        return run(spec, arguments)
+def run_quantizing(spec: Spec, arguments: tuple[Any, ...], how: Format | Quantization) -> Any:
+    """`run`, with the first result quantised. The last argument is the given scale."""
     how = _as_quantization(how)
     names = how._parts(arguments[-1] is not None)
     results = run(_quantizing(spec, how, names), arguments)
@@ -122,7 +120,7 @@ def run_quantizing(spec: Spec, arguments: tuple[Any, ...], how: Format | Quantiz
 
 
 def _quantize_spec(column_sums: bool) -> Spec:
-    return "quantize", ("x", "given_scale"), ("out",) + ("column_sums",) * column_sums, None, 0, False, False, None
+    return "quantize", "x given_scale", "out" + " column_sums" * column_sums, None, 0, False, False, None
 
 
 def quantize(
@@ -161,7 +159,7 @@ def quantize_many(
         (x.detach() if hasattr(x, "detach") else x, None if scales is None else scales[i])
         for i, x in enumerate(tensors)
     ]
-    if is_tracing() or (results := recipe(spec).run_many(calls)) is None:
+    if is_tracing() or (results := RECIPES[spec].run_many(calls)) is None:
         results = [run(spec, arguments) for arguments in calls]
     return [_assembled(how, names, parts) for parts in results]
 
@@ -195,8 +193,8 @@ def update_scaling(
         raise InvalidArgumentError(f"update_scaling: format is {format!r}; expected one of {formats}")
     spec = (
         "update_scaling",
-        ("history", "scale", "amax", "#margin_factor"),
-        ("new_history", "new_scale"),
+        "history scale amax #margin_factor",
+        "new_history new_scale",
         None,
         formats.index(format),
         most_recent,
@@ -215,6 +213,6 @@ def transpose(x: Array, *, return_column_sums: bool = False, scale: Array | None
         scale: One float32, for FP8 codes.
     """
     return run(
-        ("transpose", ("x", "descale"), ("out",) + ("column_sums",) * return_column_sums, None, 0, False, False, None),
+        ("transpose", "x descale", "out" + " column_sums" * return_column_sums, None, 0, False, False, None),
         (x, scale),
     )

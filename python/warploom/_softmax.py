@@ -3,7 +3,7 @@
 from typing import Any
 
 from warploom._dispatch import Array
-from warploom._named import optional_name, run
+from warploom._named import run
 
 
 def softmax(
@@ -25,7 +25,7 @@ def softmax(
         dtype: Of the result; by default that of `x`.
         batch_invariant: Give a row's result the same bits in any batch.
     """
-    spec = "softmax", ("x", "#scale", "mask"), ("out",), optional_name(dtype), int(causal), log, batch_invariant, None
+    spec = "softmax", "x #scale mask", "out", dtype, int(causal), log, batch_invariant, None
     y: Array = run(spec, (x, scale, mask))
     return y
 
@@ -41,6 +41,6 @@ def softmax_backward(
     batch_invariant: bool = False,
 ) -> Array:
     """The gradient of `x`, from the result `y` and the options of `softmax`. PyTorch's autograd does this by itself."""
-    spec = "softmax_backward", ("y", "grad", "#scale", "mask"), ("out",), None, int(causal), log, batch_invariant, None
+    spec = "softmax_backward", "y grad #scale mask", "out", None, int(causal), log, batch_invariant, None
     gradient: Array = run(spec, (y, grad, scale, mask))
     return gradient

@@ -10,7 +10,7 @@ import torch
 from warploom import _core
 from warploom._frameworks import dtype_name
 from warploom._graph import PLANS
-from warploom._named import Spec, recipe
+from warploom._named import RECIPES, Spec
 from warploom._torch_ops import listed
 
 # Names a graph: a plan's key, or a spec with its arguments' kinds; and then each step of differentiation.
@@ -42,7 +42,7 @@ def resolve(path: Path) -> Resolved:
         return Resolved(PLANS[last]._graph, "graph", PLANS[last]._batch_invariant, PLANS[last]._plan)
     if not earlier:
         spec, kinds = last
-        return Resolved(recipe(spec).graph(kinds), spec[0], spec[6])
+        return Resolved(RECIPES[spec].graph(kinds), spec[0], spec[6])
     base, (wrt, seeded) = resolve(tuple(earlier)), last
     graph = base.graph.for_training(wrt) if seeded is None else base.graph.backward(wrt, seeded, base.prefix)
     return Resolved(graph, base.name + " backward" * (seeded is not None), base.batch_invariant)
@@ -183,7 +183,9 @@ def _kind(x: Any) -> Any:
 
 
 def _constant(x: Any) -> Any:
-    """With dynamic shapes, an option that is a number may have been made symbolic."""
+    """Something that survives as text. With dynamic shapes, an option that is a number may have been made symbolic."""
+    if not isinstance(x, tuple | str | int | float | torch.SymFloat | None):
+        return dtype_name(x)
     return tuple(map(_constant, x)) if isinstance(x, tuple) else float(x) if isinstance(x, torch.SymFloat) else x
 
 

@@ -94,6 +94,14 @@ struct Packed {
     }
   }
 
+  /// Element `i` alone. It must be clear before the load.
+  WL_DEVICE void load_one(int i, const T* source) {
+    words[i / kInWord] |= u32{reinterpret_cast<const Bits*>(source)[i]} << i % kInWord * 8 * kSize;
+  }
+  WL_DEVICE void store_one(int i, T* target) const {
+    reinterpret_cast<Bits*>(target)[i] = words[i / kInWord] >> i % kInWord * 8 * kSize;
+  }
+
   WL_DEVICE auto operator[](int i) const {
     const u32 word = words[i / kInWord], shift = i % kInWord * 8 * kSize;
     if constexpr (kSize == 2) {

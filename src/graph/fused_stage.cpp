@@ -45,12 +45,12 @@ FusedStage::Launch FusedStage::prepare(std::int64_t* symbols, bool large, bool m
   form.many = many;
   const Compiled& kernel = compiled(form);
   Launch launch{tuner_.launch(kernel.tuning, symbols, kernel.binary.info.registers), &kernel, symbols};
-  const int exchanged = kernel.source.exchanged;
-  launch.shape.shared_bytes = exchanged == 0 ? 0 : device::kClusterBytes + 2 * exchanged * launch.shape.threads * 4;
+  launch.shape.shared_bytes =
+      device::exchange_bytes(kernel.source.exchanged, launch.shape.threads) + kernel.source.staged_bytes;
   for (const Store& store : program_.stores) {
     if (store.share == nullptr) continue;
     const device::Geometry& geometry = launch.geometry;
-    const std::int64_t parts = (store.folds_batch ? launch.batch : 1) * geometry.groups.value *
+    const std::int64_t parts = (store.folds_batch ? launch.batch : 1) * (geometry.groups.value << geometry.band_bits) *
                                (store.access.grain.columns == 0 ? geometry.tiles.value : 1);
     symbols[store.share->shape[0].number()] = parts;
   }

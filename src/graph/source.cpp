@@ -26,14 +26,14 @@ class Printer {
       : program_(program), steps_(program.steps), buffers_(buffers), tuning_(tuning) {}
 
   FusedSource print() {
-    std::string declarations, finish;
+    std::string finish;
     for (int i = 0; i < std::ssize(program_.stores); ++i) {
       const Store& store = program_.stores[i];
       declare_access(fmt::format("Store{}", i), store.access, steps_[store.step].node->type,
                      steps_[store.step].kind != Kind::operation && steps_[store.step].node->dtype == e5m2);
       if (store.share == nullptr) continue;
       declare_rule(fmt::format("Share{}", i), *store.share, store.access.grain, store.folds_batch);
-      declarations += fmt::format("    typename Kernel::template Part<Share{0}, Store{0}> share{0};\n", i);
+      before_rounds_ += fmt::format("    typename Kernel::template Part<Share{0}, Store{0}> share{0};\n", i);
       finish += fmt::format("    share{}.finish(thread, exchange);\n", i);
       note_exchange(values_in(store.access.grain));
     }
@@ -54,7 +54,7 @@ class Printer {
         .constant("kWidth", tuning_.width)
         .constant("kTileRows", tuning_.tile_rows)
         .constant("kVectors", tuning_.vectors)
-        .constant("kLaneBits", tuning_.lane_bits)
+        .constant("kSkewed", tuning_.form.alignment == Form::kSkewed)
         .constant("kResidentBlocks", tuning_.resident_blocks)
         .constant("kRagged", tuning_.ragged)
         .constant("kMasked", tuning_.masked)
@@ -66,8 +66,8 @@ class Printer {
         .function(
             fmt::format("  template <class Kernel, class Thread, class Exchange>\n  static WL_DEVICE void run(Thread& "
                         "thread, Exchange& exchange) {{\n{}    thread.for_rows([&] {{\n{}    }});\n{}  }}\n",
-                        declarations, code_, finish));
-    return {source, words_, entries, exchanged_};
+                        before_rounds_, code_, finish));
+    return {source, words_, entries, exchanged_, staged_bytes_};
   }
 
  private:
@@ -110,12 +110,11 @@ class Printer {
 
   void declare_access(const std::string& name, const Access& access, Expr::Type type, bool copies = false) {
     const Buffer& buffer = buffers_[access.buffer];
-    const auto span = [](int grain, int width) { return grain == 0 ? width : std::min(grain, width); };
-    std::vector<Multiple> needs;
-    const AccessPattern pattern =
-        tuning_.form.aligned
-            ? pattern_of(access, buffer, tuning_.tile_rows, tuning_.width, needs)
-            : AccessPattern{span(access.grain.rows, tuning_.tile_rows), span(access.grain.columns, tuning_.width)};
+    const AccessPattern pattern = pattern_in(tuning_, program_, access, buffer);
+    if (const int side = device::kTileSideThreads * tuning_.tile_rows;
+        program_.tiled && tuning_.ragged && pattern.direction != device::kApart) {
+      staged_bytes_ = std::max(staged_bytes_, side * (side * size_of(buffer.dtype) + 16));
+    }
     const int address = word(Index::symbol(buffer.symbol));
     const std::string offset = index_code(access.offset), wanted = wanted_code(access);
     structs_ += fmt::format(R"(  struct {} {{
@@ -157,9 +156,7 @@ class Printer {
   bool is_shared(int load) const {
     return (steps_[load].varies & (kOnBatch | kOnRow)) == 0 && program_.extents[kRow].constant() != 1;
   }
-  bool is_loaded_first(int load) const {
-    return !tuning_.chunks && (tuning_.shared_loads == Tuning::kFirst || !is_shared(load));
-  }
+  bool is_loaded_first(int load) const { return !tuning_.chunks && (tuning_.shared_first || !is_shared(load)); }
 
   void print_step(int depth, int number) {
     const Step& step = steps_[number];
@@ -181,8 +178,10 @@ class Printer {
                              fmt::format("{}({})", device_type(node.type), operands[0]), operands[1]);
         case Kind::reduction: return fmt::format("fold{}({})", number, depth == 0 ? "0" : "i");
         case Kind::load:
-          return depth == 0 ? fmt::format("Kernel::template In<Load{}>::of_row(thread)", number)
-                            : fmt::format("in{}(vector, i)", number);
+          return fmt::format(fmt::runtime(depth != 0            ? "in{}(vector, i)"
+                                          : tuning_.loads_ahead ? "now{}"
+                                                                : "Kernel::template In<Load{}>::of_row(thread)"),
+                             number);
         default:
           return fmt::format("thread.{}({})", node.type == Expr::Type::real ? "scalar" : "place().word",
                              word(Index::symbol(buffers_[step.access.buffer].symbol)));
@@ -300,6 +299,7 @@ class Printer {
     Work work = work_of(pass, folds);
     if (work.roots.empty()) return;
     const std::set<int> needed = needed_by(work.roots, true);
+    for (const int step : needed) last_use_[step] = pass;
     const std::vector<int> kept = worth_keeping(pass, needed);
     for (const int fold : folds) line(0, "typename Kernel::template Fold<Rule{0}> fold{0};", fold);
     for (const int step : kept) {
@@ -310,14 +310,14 @@ class Printer {
     line(0, "thread.sweep([&] {{");
     for (const int step : needed) {
       if (steps_[step].kind != Kind::load) continue;
-      if (is_shared(step) && tuning_.shared_loads == Tuning::kEachVector) {
+      if (is_shared(step) && !tuning_.shared_first) {
         late.push_back(step);
       } else if (loaded_.insert(step).second || tuning_.chunks) {
         line(1, "in{}.load(thread);", step);
       }
     }
     line(0, "}}, [&](int vector) {{");
-    for (const int step : late) line(1, "in{}.load(thread, vector);", step);
+    for (const int step : late) line(1, "in{}.load_tile(thread, vector);", step);
     const std::map<int, std::string> held_before = held_;
     for (const int step : needed) {
       if (steps_[step].kind == Kind::reduction) print_block_fold(step, needed);
@@ -326,6 +326,7 @@ class Printer {
     line(0, "}});");
     held_ = held_before;
     for (const int step : kept) held_[step] = fmt::format("kept{}[vector][i]", step);
+    ends_of_sweeps_[pass] = code_.size();
     if (folds.empty()) return;
     line(0, "exchange.along_row(fold{});", fmt::join(folds, ", fold"));
     note_exchange(static_cast<int>(folds.size()));
@@ -334,23 +335,35 @@ class Printer {
     }
   }
 
+  void print_load(int load) {
+    declare_access(fmt::format("Load{}", load), steps_[load].access, steps_[load].node->type);
+    const bool ahead = tuning_.loads_ahead && (is_for_row(load) || !is_shared(load));
+    if (is_for_row(load)) {
+      if (!ahead) return;
+      before_rounds_ += fmt::format("    auto next{0} = Kernel::template In<Load{0}>::of_row(thread);\n", load);
+      line(0, "const auto now{0} = next{0};", load);
+      line(0, "next{0} = Kernel::template In<Load{0}>::of_row(thread, 1);", load);
+      return;
+    }
+    if (ahead) {
+      before_rounds_ +=
+          fmt::format("    typename Kernel::template In<Load{0}> in{0};\n    in{0}.load(thread);\n", load);
+      if (tuning_.prefetched_round > 0) line(0, "in{}.prefetch(thread, {});", load, tuning_.prefetched_round);
+    } else {
+      line(0, "typename Kernel::template In<Load{0}> in{0};", load);
+      if (is_loaded_first(load)) line(0, "in{}.load(thread);", load);
+      if (!is_loaded_first(load) && !tuning_.chunks && !tuning_.rounds && !tuning_.ragged)
+        line(0, "in{}.prefetch(thread, 0);", load);
+    }
+    if (is_loaded_first(load)) loaded_.insert(load);
+  }
+
   void print_round() {
-    std::vector<int> loads;
     for (int i = 0; i < std::ssize(steps_); ++i) {
       last_pass_ = std::max(last_pass_, steps_[i].pass);
       if (steps_[i].kind == Kind::reduction)
         declare_rule(fmt::format("Rule{}", i), *steps_[i].node, steps_[i].access.grain);
-      if (steps_[i].kind != Kind::load) continue;
-      declare_access(fmt::format("Load{}", i), steps_[i].access, steps_[i].node->type);
-      if (!is_for_row(i)) loads.push_back(i);
-    }
-    for (const int load : loads) {
-      line(0, "typename Kernel::template In<Load{0}> in{0};", load);
-      if (is_loaded_first(load)) line(0, "in{}.load(thread);", *loaded_.insert(load).first);
-    }
-    for (const int load : loads) {
-      if (tuning_.prefetches && (tuning_.rounds ? !is_shared(load) : !is_loaded_first(load)))
-        line(0, "in{}.prefetch(thread, {});", load, tuning_.rounds ? 1 : 0);
+      if (steps_[i].kind == Kind::load) print_load(i);
     }
     for (int pass = 0; pass <= last_pass_; ++pass) {
       std::vector<int> folds;
@@ -359,6 +372,13 @@ class Printer {
         if (steps_[i].reduces_row() && steps_[i].pass == pass + 1) folds.push_back(i);
       }
       print_pass(pass, folds);
+    }
+    // The next round's elements go into the registers that this round's leave.
+    for (auto end = ends_of_sweeps_.rbegin(); tuning_.loads_ahead && end != ends_of_sweeps_.rend(); ++end) {
+      for (const int load : loaded_) {
+        if (!is_shared(load) && last_use_[load] == end->first)
+          code_.insert(end->second, fmt::format("      in{}.load(thread, 1);\n", load));
+      }
     }
     for (int i = 0; i < std::ssize(program_.stores); ++i) {
       if (is_for_row(program_.stores[i]))
@@ -370,11 +390,13 @@ class Printer {
   const std::vector<Step>& steps_;
   std::span<const Buffer> buffers_;
   const Tuning& tuning_;
-  std::string structs_, code_;
+  std::string structs_, before_rounds_, code_;
   Indices words_;
   std::set<int> loaded_;
-  std::map<int, std::string> held_;  ///< Steps whose values are in arrays, and how to read them.
-  int exchanged_ = 0, last_pass_ = 0;
+  std::map<int, int> last_use_;                ///< The last pass that reads each step.
+  std::map<int, std::size_t> ends_of_sweeps_;  ///< Places in `code_`.
+  std::map<int, std::string> held_;            ///< Steps whose values are in arrays, and how to read them.
+  int exchanged_ = 0, staged_bytes_ = 0, last_pass_ = 0;
 };
 
 }  // namespace

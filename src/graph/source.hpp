@@ -10,6 +10,7 @@ struct FusedSource {
   Indices words;  ///< What the launch passes.
   int entries;    ///< How many calls one launch takes.
   int exchanged;  ///< The most values that a thread hands over at once.
+  int staged_bytes;
 };
 
 /// The text holds no name that a user chose, and no size that is dynamic.

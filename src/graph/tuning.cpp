@@ -19,7 +19,36 @@ int bits_for(std::int64_t count) {
   return std::bit_width(static_cast<std::uint64_t>(std::max<std::int64_t>(count, 1) - 1));
 }
 
+/// Whether the offset is the number of the point in the kernel's space.
+bool is_row_major(const Program& program, const Access& access) {
+  return access.guards.empty() && access.grain == Grain{} &&
+         access.offset == linearise(coordinates_for(3), program.extents);
+}
+
+/// Settles what is constant, and drops what is implied.
+std::optional<std::vector<Multiple>> left_for_calls(const std::vector<Multiple>& needs) {
+  std::vector<Multiple> left;
+  for (const Multiple& need : needs) {
+    const auto implies = [&](const Multiple& other) { return other.value == need.value && other.of >= need.of; };
+    if (need.value.constant().value_or(0) % need.of != 0) return std::nullopt;
+    if (!need.value.constant() && need.of > 1 && std::ranges::none_of(left, implies)) left.push_back(need);
+  }
+  return left;
+}
+
 }  // namespace
+
+AccessPattern pattern_in(const Tuning& tuning, const Program& program, const Access& access, const Buffer& buffer) {
+  std::vector<Multiple> needs;
+  if (tuning.form.alignment == Form::kAligned) return pattern_of(access, buffer, tuning.tile_rows, tuning.width, needs);
+  const bool staged =
+      tuning.tile_rows > 1 && access.grain == Grain{} && (~access.offset.coordinates() & (kOnRow | kOnColumn)) == 0;
+  if (staged && is_contiguous(access, kRow)) return {tuning.tile_rows, 1, device::kDown};
+  if (staged || (tuning.form.alignment == Form::kSkewed && is_row_major(program, access)))
+    return {1, tuning.width, device::kAcross};
+  const auto span = [](int grain, int width) { return grain == 0 ? width : std::min(grain, width); };
+  return {span(access.grain.rows, tuning.tile_rows), span(access.grain.columns, tuning.width)};
+}
 
 Tuner::Tuner(const Program& program, std::span<const Buffer> buffers, const GpuInfo& gpu, const Config& knobs,
              bool batch_invariant)
@@ -37,6 +66,7 @@ Tuner::Tuner(const Program& program, std::span<const Buffer> buffers, const GpuI
     accesses.push_back(&access);
     const bool shared =
         program.extents[kRow].constant() != 1 && (access.offset.coordinates() & (kOnBatch | kOnRow)) == 0;
+    shared_loads_ += shared && loaded ? 1 : 0;
     if (shared || access.grain != Grain{} || (access.offset.coordinates() & kOnColumn) == 0) return;
     const int size = size_of(buffers[access.buffer].dtype);
     if (loaded) held_bytes_ += size;
@@ -50,35 +80,36 @@ Tuner::Tuner(const Program& program, std::span<const Buffer> buffers, const GpuI
 
   // A block's scale costs a thread as much as several elements do.
   if (block_columns_ >= 16 && !program.tiled) width_ = 16;
-  if (const auto knob = knobs.find("width_bits"); knob != knobs.end())
-    width_ = 1 << std::clamp(knob->second, blocks_ ? 3 : 2, program.tiled ? 3 : 4);
 
   const int rows = program.tiled ? width_ : 1;
-  std::vector<Multiple> needs{{program.extents[kColumn], width_}, {program.extents[kRow], rows}};
-  for (const Access* access : accesses) pattern_of(*access, buffers[access->buffer], rows, width_, needs);
-  can_align_ = !program.vertical && !(program.finishes && program.reduces_rows);
-  for (const Multiple& need : needs) {
-    const auto same = [&](const Multiple& other) { return other.value == need.value && other.of >= need.of; };
-    if (need.value.constant()) {
-      can_align_ &= need.value.number() % need.of == 0;
-    } else if (need.of > 1 && std::ranges::none_of(needs_, same)) {
-      needs_.push_back(need);
-    }
+  std::vector<Multiple> aligned{{program.extents[kColumn], width_}, {program.extents[kRow], rows}}, skewed;
+  for (const Access* access : accesses) {
+    const Buffer& buffer = buffers[access->buffer];
+    pattern_of(*access, buffer, rows, width_, aligned);
+    if (is_row_major(program, *access))
+      skewed.push_back({Index::symbol(buffer.symbol), std::min(width_ * size_of(buffer.dtype), 16), true});
   }
-  for (const bool aligned : {false, true}) {
+  if (!program.vertical && !(program.finishes && program.reduces_rows)) {
+    needs_[Form::kAligned] = left_for_calls(aligned);
+    // Under a skew, which thread has a column depends on the row.
+    const bool columns_are_free = !program.tiled && !blocks_ && !column_shares_ && !batch_invariant;
+    if (columns_are_free && !skewed.empty()) needs_[Form::kSkewed] = left_for_calls(skewed);
+  }
+  for (const Form::Alignment alignment : {Form::kAligned, Form::kSkewed, Form::kUnaligned}) {
     for (const Form::Length length : {Form::kShort, Form::kLong}) {
-      const Tuning own = tuning({aligned, length});
+      const Tuning own = tuning({alignment, length});
       const int threads =
           length == Form::kShort ? own.row_threads : kMostFusedThreads * (own.clustered ? kMostClusterBlocks : 1);
-      capacities_[aligned ? 1 : 0][length] = std::int64_t{threads} * own.vectors * own.width;
+      capacities_[alignment][length] =
+          std::int64_t{threads} * own.vectors * own.width - (alignment == Form::kSkewed ? own.width - 1 : 0);
     }
   }
 }
 
-Form::Length Tuner::length_for(bool aligned, std::int64_t columns) const {
+Form::Length Tuner::length_for(Form::Alignment alignment, std::int64_t columns) const {
   if (!program_.reduces_rows) return Form::kShort;
   if (program_.vertical || program_.finishes) return Form::kStreamed;
-  const auto& capacities = capacities_[aligned ? 1 : 0];
+  const auto& capacities = capacities_[alignment];
   return columns <= capacities[Form::kShort]  ? Form::kShort
          : columns <= capacities[Form::kLong] ? Form::kLong
                                               : Form::kStreamed;
@@ -86,22 +117,25 @@ Form::Length Tuner::length_for(bool aligned, std::int64_t columns) const {
 
 Form Tuner::form_for(const std::int64_t* symbols) const {
   // Each `of` is a power of two.
-  const bool aligned = can_align_ && std::ranges::all_of(needs_, [&](const Multiple& need) {
-                         return (need.value.evaluate(symbols) & (need.of - 1)) == 0;
-                       });
-  return {aligned, length_for(aligned, program_.extents[kColumn].evaluate(symbols))};
+  const auto holds = [&](const Multiple& need) { return (need.value.evaluate(symbols) & (need.of - 1)) == 0; };
+  const auto first =
+      std::ranges::find_if(needs_, [&](const auto& needs) { return needs && std::ranges::all_of(*needs, holds); });
+  const auto alignment = static_cast<Form::Alignment>(first - needs_.begin());
+  return {alignment, length_for(alignment, program_.extents[kColumn].evaluate(symbols))};
 }
 
 std::vector<Form> Tuner::likely_forms() const {
   std::vector<Form> forms;
-  const auto is_size = [](const Multiple& need) { return !need.is_address; };
-  for (const bool aligned : {true, false}) {
-    if (aligned ? !can_align_ : can_align_ && std::ranges::none_of(needs_, is_size)) continue;
-    const auto& capacities = capacities_[aligned ? 1 : 0];
-    for (const std::int64_t columns : {std::int64_t{1}, capacities[Form::kLong], capacities[Form::kLong] + 1}) {
-      const Form form{aligned, length_for(aligned, program_.extents[kColumn].constant().value_or(columns))};
+  for (const Form::Alignment alignment : {Form::kAligned, Form::kSkewed, Form::kUnaligned}) {
+    const std::optional<std::vector<Multiple>> needs =
+        alignment == Form::kUnaligned ? std::vector<Multiple>() : needs_[alignment];
+    if (!needs) continue;
+    const std::int64_t most = capacities_[alignment][Form::kLong];
+    for (const std::int64_t columns : {std::int64_t{1}, most, most + 1}) {
+      const Form form{alignment, length_for(alignment, program_.extents[kColumn].constant().value_or(columns))};
       if (forms.empty() || forms.back().number() != form.number()) forms.push_back(form);
     }
+    if (std::ranges::all_of(*needs, &Multiple::is_address)) break;
   }
   return forms;
 }
@@ -111,13 +145,14 @@ Tuning Tuner::tuning(Form form) const {
   const auto choose_flag = [&](const char* name, bool preferred) {
     return knobs.choose(name, preferred ? 1 : 0, 0, 1) != 0;
   };
-  const bool rows = program_.reduces_rows, is_long = form.length == Form::kLong;
-  knobs.choose("width_bits", 3, 2, 4);
+  const bool rows = program_.reduces_rows, is_long = form.length == Form::kLong,
+             aligned = form.alignment == Form::kAligned;
   Tuning t{form};
   // Single elements keep unaligned access coalesced. Blocks need the usual tiles, and so does a sum whose bits must not
   // depend on the alignment.
-  t.ragged = !form.aligned && (blocks_ || (batch_invariant_ && can_align_));
-  t.width = form.aligned || t.ragged ? width_ : 1;
+  t.ragged = form.alignment == Form::kSkewed ||
+             (!aligned && (program_.tiled || blocks_ || (batch_invariant_ && needs_[Form::kAligned])));
+  t.width = aligned || t.ragged ? width_ : 1;
   t.tile_rows = program_.tiled ? t.width : 1;
   t.masked = t.ragged || blocks_;
 
@@ -126,22 +161,27 @@ Tuning Tuner::tuning(Form form) const {
   if (is_long && !column_shares_ && held_bytes_ <= 4) elements *= 2;
   if (program_.steps.size() > 100) elements = std::max(elements / 4, t.width);
   t.vectors = knobs.choose("vectors", elements / t.width, 1, 32);
-  if (t.tile_rows > 1) t.vectors = 1;
-  t.lane_bits = knobs.choose("tile_lane_bits", device::kTileLaneBits, 1, 4);
-  t.resident_blocks = knobs.choose("resident_blocks", t.tile_rows > 1 && !t.ragged ? 2 : 1, 1, 8);
+  if (program_.tiled) t.vectors = 1;
+  // A light row kernel is held to 64 registers, or its widest block would have a multiprocessor to itself.
+  const bool light = rows && form.length == Form::kShort && aligned && !column_shares_ && held_bytes_ <= 2 &&
+                     program_.steps.size() <= 32;
+  t.resident_blocks = knobs.choose("resident_blocks", light || program_.tiled ? 2 : 1, 1, 4);
 
   t.chunks = rows ? form.length == Form::kStreamed : total_shares_ && !column_shares_;
   t.clustered =
       rows && form.length != Form::kShort && !program_.vertical && !program_.finishes && gpu_.architecture >= 90;
-  t.waves = knobs.choose("waves", column_shares_ && t.tile_rows == 1 ? 1 : 0, 0, 64);
+  // Each block adds its column sums to the traffic, so there are only as many as run at once.
+  t.waves = knobs.choose("waves", column_shares_ && !program_.tiled ? 1 : 0, 0, 64);
   t.rounds = t.waves > 0 || total_shares_ || column_shares_;
   t.recomputes = choose_flag("recompute", is_long && !column_shares_) && rows && !t.chunks && t.width > 1;
-  t.shared_loads = static_cast<decltype(t.shared_loads)>(knobs.choose("early", rows ? 0 : 2, 0, 2));
-  t.prefetches = choose_flag("prefetch", true) && rows && !t.chunks && form.aligned;
+  t.loads_ahead = choose_flag("load_ahead", true) && t.waves > 0 && !t.chunks && aligned && !program_.tiled;
+  t.shared_first =
+      choose_flag("shared_first", !rows || (aligned && form.length == Form::kShort && shared_loads_ == 1 && !t.rounds));
+  t.prefetched_round = knobs.choose("prefetched_round", 2, 0, 8);
   t.least_threads =
-      1 << knobs.choose("thread_bits", column_shares_ || total_shares_ || program_.vertical ? 8 : 7, 6, 9);
+      1 << knobs.choose("thread_bits", total_shares_ || program_.vertical || (column_shares_ && !rows) ? 8 : 7, 6, 9);
   t.row_threads = 1 << knobs.choose("row_thread_bits", is_long && !column_shares_ ? 8 : 9, 6, 9);
-  t.spreads = choose_flag("spread", true) && !batch_invariant_;
+  t.band_bits = knobs.choose("band_bits", 3, 0, 6);
   knobs.finish();
   return t;
 }
@@ -149,26 +189,27 @@ Tuning Tuner::tuning(Form form) const {
 Tuner::Launch Tuner::launch(const Tuning& t, const std::int64_t* symbols, int registers) const {
   const auto extent = [&](Coordinate which) { return program_.extents[which].evaluate(symbols); };
   const std::int64_t batch = extent(kBatch), rows = extent(kRow), columns = extent(kColumn);
-  const std::int64_t vectors = divide_up(columns, t.width), needed = divide_up(vectors, t.vectors);
-  const bool tiled = t.tile_rows > 1, lanes_go_down = program_.vertical || (program_.tiled && !tiled);
+  const std::int64_t vectors = divide_up(columns + (t.form.alignment == Form::kSkewed ? t.width - 1 : 0), t.width),
+                     needed = divide_up(vectors, t.vectors);
+  const bool tiled = program_.tiled;
 
   // Even a short row is read 64 bytes at a time, and a block of columns stays within a warp.
   int across = std::max(
       {bits_for(needed), std::min(bits_for(vectors), t.width == 1 ? 5 : 2), bits_for(block_columns_ / t.width)});
   if (tiled) {
     across = device::kTileLaneBits + device::kTileWarpBits;
-  } else if (lanes_go_down) {
-    across = std::min(bits_for(needed), program_.vertical ? 6 : 3);
+  } else if (program_.vertical) {
+    across = std::min(bits_for(needed), 6);
   } else if (!program_.reduces_rows) {
     across = std::min(across, column_shares_ ? 5 : bits_for(t.least_threads));
   } else {
-    if (t.spreads && batch * rows <= gpu_.multiprocessors) across = std::max(across, bits_for(vectors));
+    if (!batch_invariant_ && batch * rows <= gpu_.multiprocessors) across = std::max(across, bits_for(vectors));
     across = std::min(across, bits_for(needed > std::int64_t{t.row_threads} * (t.clustered ? kMostClusterBlocks : 1)
                                            ? kMostFusedThreads
                                            : t.row_threads));
   }
-  const int lane_bits = tiled ? t.lane_bits : std::min(across, program_.vertical ? 2 : 5);
-  const bool one_row = program_.reduces_rows && t.form.length != Form::kShort && !lanes_go_down;
+  const int lane_bits = tiled ? device::kTileLaneBits : std::min(across, program_.vertical ? 2 : 5);
+  const bool one_row = program_.reduces_rows && t.form.length != Form::kShort && !program_.vertical;
   const int threads =
       tiled ? device::kTileThreads : std::max(32 << (across - lane_bits), one_row ? 32 : t.least_threads);
 
@@ -184,15 +225,17 @@ Tuner::Launch Tuner::launch(const Tuning& t, const std::int64_t* symbols, int re
     if (t.chunks && !program_.reduces_rows) tiles = std::min(tiles, each);
     groups = divide_up(groups, std::max<std::int64_t>(divide_up(groups, std::max<std::int64_t>(each / tiles, 1)), 1));
   }
+  // Blocks that run at once then make long runs in memory both ways.
+  const int band_bits = tiled ? std::min(t.band_bits, std::countr_zero(static_cast<std::uint64_t>(groups))) : 0;
   const std::int64_t blocks = batch * groups * tiles;
   if (blocks > INT32_MAX)
     reject("Graph: a kernel over {} x {} x {} needs {} blocks; the limit is 2^31 - 1", batch, rows, columns, blocks);
 
   // A cluster interleaves its blocks, so that all have as much to do.
   const std::int64_t run = t.width << across, tile_step = program_.reduces_rows ? run : run * t.vectors;
-  return {{device::Divisor::of(static_cast<int>(tiles)), device::Divisor::of(static_cast<int>(groups)), lane_bits,
-           across - lane_bits, rows, columns, groups * group_rows, tile_step, program_.reduces_rows ? run * tiles : run,
-           run * t.vectors * tiles},
+  return {{device::Divisor::of(static_cast<int>(tiles)), device::Divisor::of(static_cast<int>(groups >> band_bits)),
+           lane_bits, across - lane_bits, band_bits, rows, columns, groups * group_rows, tile_step,
+           program_.reduces_rows ? run * tiles : run, run * t.vectors * tiles},
           {static_cast<int>(blocks), threads, 0, program_.reduces_rows ? static_cast<int>(tiles) : 1},
           batch};
 }

@@ -13,26 +13,35 @@ struct Form {
     kLong,      ///< A cluster holds the row.
     kStreamed,  ///< Each pass reads the row again.
   };
-  static constexpr int kCount = 24;
+  enum Alignment {
+    kAligned,  ///< Every run of a thread's elements is one vector in memory.
+    kSkewed,   ///< Only the width is odd. Row-major tensors still move as vectors.
+    kUnaligned,
+  };
+  static constexpr int kCount = 36;
 
-  bool aligned = true;  ///< Vector access is possible.
+  Alignment alignment = kAligned;
   Length length = kShort;
   bool large = false;  ///< Offsets need 64 bits.
   bool many = false;   ///< It takes several calls at once.
 
-  int number() const { return 8 * length + (aligned ? 4 : 0) + (large ? 2 : 0) + (many ? 1 : 0); }
+  int number() const { return 4 * (3 * length + alignment) + (large ? 2 : 0) + (many ? 1 : 0); }
 };
 
 /// The constants of kernel/thread.cuh, and what the source generator and the launch need besides.
 struct Tuning {
   Form form;
-  int width = 1, tile_rows = 1, vectors = 1, lane_bits = 0, resident_blocks = 1;
+  int width = 1, tile_rows = 1, vectors = 1, resident_blocks = 1;
   bool ragged = false, masked = false, chunks = false, rounds = false, clustered = false;
-  bool recomputes = false, prefetches = false;
-  int least_threads = 0, row_threads = 0, waves = 0;
-  bool spreads = false;
-  enum { kEachVector, kEachSweep, kFirst } shared_loads = kFirst;  ///< When what all rows share is loaded.
+  bool recomputes = false;    ///< Each pass starts from the stored elements, which take the fewest registers.
+  bool loads_ahead = false;   ///< A round's loads start during the round before.
+  bool shared_first = false;  ///< What all rows share is loaded with the rest, not when it is used.
+  int prefetched_round = 0;
+  int least_threads = 0, row_threads = 0, waves = 0, band_bits = 0;
 };
+
+/// How an access moves in a kernel of that tuning.
+AccessPattern pattern_in(const Tuning& tuning, const Program& program, const Access& access, const Buffer& buffer);
 
 class Tuner {
  public:
@@ -52,15 +61,16 @@ class Tuner {
   Launch launch(const Tuning& tuning, const std::int64_t* symbols, int registers) const;
 
  private:
-  Form::Length length_for(bool aligned, std::int64_t columns) const;
+  Form::Length length_for(Form::Alignment alignment, std::int64_t columns) const;
 
   const Program& program_;
   GpuInfo gpu_;
   Config knobs_;
-  bool batch_invariant_, blocks_, column_shares_, total_shares_, can_align_;
-  int block_columns_, width_ = 8, held_bytes_ = 0;
-  std::vector<Multiple> needs_;
-  std::array<std::array<std::int64_t, 2>, 2> capacities_{};  ///< By alignment and length.
+  bool batch_invariant_, blocks_, column_shares_, total_shares_;
+  int block_columns_, width_ = 8, held_bytes_ = 0, shared_loads_ = 0;
+  /// What the aligned and the skewed forms need of a call. None if they never apply.
+  std::array<std::optional<std::vector<Multiple>>, 2> needs_;
+  std::array<std::array<std::int64_t, 2>, 3> capacities_{};  ///< By alignment and length.
 };
 
 }  // namespace warploom::graph

@@ -50,7 +50,7 @@ TEST_P(Transposes, MoveEveryElement) {
   graph.output("y", transpose(graph.input("x", GetParam(), {dynamic, dynamic, dynamic})));
   const GraphPlan plan = lazily(graph);
   EXPECT_EQ(plan.explain(), "1. tile kernel over [?, ?, ?]: (x) -> (y)\n");
-  for (const Dims& shape : {Dims{2, 136, 264}, Dims{3, 45, 71}, Dims{1, 1, 8}})
+  for (const Dims& shape : {Dims{2, 264, 136}, Dims{2, 512, 136}, Dims{3, 45, 71}, Dims{1, 1, 8}})
     EXPECT_TRUE(matches_reference(plan, {.tensors = {{"x", {shape}}}, .tolerance = 0}));
 }
 
@@ -78,7 +78,7 @@ TEST_P(EveryReduction, MatchesOverAnyAxes) {
   const GraphPlan plan = lazily(graph);
   Random random(0);
   const auto near_one = [&](const Dims& at) { return at[0] + at[1] + at[2] == 3 ? 0 : 1 + 0.01 * random.normal(); };
-  for (const Dims& shape : {Dims{5, 19, 72}, Dims{2, 0, 8}})
+  for (const Dims& shape : {Dims{5, 19, 72}, Dims{3, 5, 23}, Dims{2, 0, 8}})
     EXPECT_TRUE(matches_reference(plan, {.tensors = {{"x", {shape, near_one}}}, .tolerance = 2e-5}));
 }
 

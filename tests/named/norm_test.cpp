@@ -27,7 +27,7 @@ class NormWidth : public testing::TestWithParam<int> {
  protected:
   static int rows() { return GetParam() > 5000 ? 2 : simulated() ? 21 : 700; }
 };
-INSTANTIATE_TEST_SUITE_P(, NormWidth, testing::Values(1, 7, 8, 128, 768, 1001, 4096, 20'000, 20'001, 140'000, 270'000));
+INSTANTIATE_TEST_SUITE_P(, NormWidth, testing::Values(1, 7, 8, 128, 768, 1001, 4096, 20'000, 20'001, 140'000, 270'001));
 
 TEST_P(NormWidth, Forward) { EXPECT_TRUE(norm("layer_norm", bf16, {rows(), GetParam()}).passes_in(1)); }
 
@@ -35,6 +35,12 @@ TEST_P(NormWidth, Backward) {
   NamedCase test = backward({rows(), GetParam()}, {GetParam()});
   test.inputs.floor = 10;
   EXPECT_TRUE(test.passes_in(2));
+}
+
+TEST_P(NormWidth, UnalignedAddress) {
+  NamedCase test = norm("rms_norm", f16, {std::min(rows(), 21), GetParam()});
+  test.inputs.tensors["x"].layout.offset = 1;
+  EXPECT_TRUE(test.passes_in(1));
 }
 
 TEST(Norm, OtherTypes) {

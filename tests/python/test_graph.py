@@ -87,9 +87,16 @@ def test_reductions_and_their_gradients(device, axes):
         return x.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1).prod(0)
 
     plain = {
-        "sum": lambda x: x.sum(axes), "product": product, "min": lambda x: x.amin(axes), "max": lambda x: x.amax(axes), "amax": lambda x: x.abs().amax(axes),
-        "mean": lambda x: x.mean(axes), "norm1": lambda x: x.abs().sum(axes), "norm2": lambda x: x.square().sum(axes).sqrt(), "product_no_zeros": lambda x: product(x.where(x != 0, 1)),
-    }  # fmt: skip
+        "sum": lambda x: x.sum(axes),
+        "product": product,
+        "min": lambda x: x.amin(axes),
+        "max": lambda x: x.amax(axes),
+        "amax": lambda x: x.abs().amax(axes),
+        "mean": lambda x: x.mean(axes),
+        "norm1": lambda x: x.abs().sum(axes),
+        "norm2": lambda x: x.square().sum(axes).sqrt(),
+        "product_no_zeros": lambda x: product(x.where(x != 0, 1)),
+    }
     x = (1 + 0.1 * torch.randn(3, 4, 9, device=device)) * torch.randn(3, 4, 9, device=device).sign()
     x[1, 2, 3] = 0
     check([(lambda x, mode=mode: e.reduce(x, mode, axes), function) for mode, function in plain.items()], x)

@@ -7,14 +7,17 @@ namespace warploom::device {
 
 inline constexpr int kMostFusedThreads = 512, kMostClusterBlocks = 8, kMostArgumentBytes = 4096;
 /// The threads of a block that works on square tiles: lanes are 4 down by 8 across, and warps 4 down by 2 across.
-inline constexpr int kTileThreads = 256, kTileLaneBits = 3, kTileWarpBits = 1;
+inline constexpr int kTileThreads = 256, kTileLaneBits = 3, kTileWarpBits = 1, kTileSideThreads = 16;
 /// Before the words that a block's threads exchange: two barriers, and what a cluster exchanges.
 inline constexpr int kMostRowReductions = 8, kClusterBytes = 16 + 2 * kMostRowReductions * kMostClusterBlocks * 4;
+
+WL_SHARED constexpr int exchange_bytes(int values, int threads) { return kClusterBytes + 2 * values * threads * 4; }
 
 /// How the threads cover a space of batch x rows x columns. Blocks count tiles first, then groups, then the batch.
 struct Geometry {
   Divisor tiles, groups;     ///< Blocks across the columns, and down the rows.
   int lane_bits, warp_bits;  ///< How many of the low bits of a thread's lane, and of its warp, count across.
+  int band_bits;             ///< Tiles only: this many low bits of a block's number count groups before anything else.
   i64 rows, columns;
   i64 row_step;     ///< From one round of a block to its next.
   i64 tile_step;    ///< From one block to its neighbour.

@@ -186,7 +186,7 @@ class Share {
   WL_DEVICE void finish(const Thread& thread, Exchange<Config>& exchange) {
     WL_UNROLL for (int vector = 0; vector < (kInMemory ? 0 : kHeld); ++vector) {
       exchange.within_block(0, Rule::kColumns, held_[vector]);
-      if (kTotal ? threadIdx.x == 0 : thread.leads_column()) write(thread, vector, false);
+      if (kTotal ? threadIdx.x == 0 : thread.down() == 0) write(thread, vector, false);
     }
   }
 

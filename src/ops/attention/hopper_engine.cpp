@@ -116,9 +116,7 @@ class HopperLauncher final : public Launcher {
 
   int shared_bytes() const {
     const int key_row = round_up<int>(traits_.key_channels, 64) * 2, value_row = round_up(tile_.slice_channels, 64) * 2;
-    const int bits = device::code_bits(static_cast<int>(traits_.format));
-    const int codes = bits == 16 ? 0 : round_up(tile_.keys * ((key_row + value_row) * bits / 16 + 8) + 256, 1024);
-    return tile_.rows * key_row + stages_ * tile_.keys * (key_row + value_row) + codes + 1024;
+    return tile_.rows * key_row + stages_ * tile_.keys * (key_row + value_row) + 1024;
   }
 
   /// What a thread has left after the scores, the weights, the result, a block of bias and mask, and bookkeeping.

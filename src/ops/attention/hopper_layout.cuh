@@ -1,8 +1,8 @@
 #pragma once
 
 #include "device/pipeline.cuh"
+#include "device/tile.cuh"
 #include "ops/attention/work.cuh"
-#include "ops/kv_cache/stored_tile.cuh"
 
 namespace warploom::device {
 
@@ -18,23 +18,17 @@ struct HopperLayout {
   /// The producer describes tile n once every warpgroup has begun tile n - 2, and so may be writing out tile n - 3.
   static constexpr u32 kWorkSlots = 4;
 
-  struct Codes {
-    StoredTile<Config, Config::kKeyChannels> keys;
-    StoredTile<Config, Config::kSliceChannels> values;
-  };
-
   struct Shared {
     SwizzledTile<T, 64, kDepth> q[kWarpgroups];
     SwizzledTile<T, kKeys, kDepth> k[kStages];
     SwizzledTile<T, kKeys, Config::kSliceChannels> v[kStages];
-    Choose<Config::kFormat != kPlain, Codes, u8> codes;  ///< Where quantised tiles land.
     Work work[kWorkSlots];  ///< Announced together with Q. One with no key blocks ends the kernel.
     Pipeline<1> q_pipelines[kWarpgroups];
     Pipeline<kStages> k_pipeline, v_pipeline;
     ptx::Barrier ragged_values;
     u32 next_tiles[2];  ///< From the first loading warp to the others.
   };
-  static_assert(sizeof(Shared) <= Config::kSharedBytes);
+  static_assert(sizeof(Shared) == Config::kSharedBytes);
 };
 
 }  // namespace warploom::device

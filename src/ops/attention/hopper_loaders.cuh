@@ -4,7 +4,6 @@
 // by the ring's next call at the latest.
 #pragma once
 
-#include "device/thread_group.cuh"
 #include "ops/attention/hopper_layout.cuh"
 #include "ops/kv_cache/reader.cuh"
 
@@ -113,55 +112,34 @@ class BoxLoader {
   Cursor<1> ragged_cursor_;
 };
 
-/// By the producer's own threads, for quantised rows and for pages too small for a box. Each call finishes the last
-/// block and starts the next, so that a copy is in flight while the other ring is served.
+/// By the producer's own threads, for quantised rows and for pages too small for a box. A copy stays in flight while
+/// the other ring is served.
 template <class Config, bool kValues>
 class ThreadLoader {
-  using Loaders = ThreadGroup<kWarpgroupSize, Config::kWarpgroups + 1>;
-
  public:
   explicit WL_DEVICE ThreadLoader(const RingWriter<Config, kValues>& ring) : ring_(ring) {}
 
   WL_DEVICE void load(const KeyBlock& block, bool wanted = true) {
-    if (pending_) finish();
-    if (wanted) start(block);
+    if (pending_) {
+      ptx::wait_for_copies<1>();  // The latest group is the other ring's.
+      finish();
+    }
+    if (wanted) {
+      const ptx::BoxOrigin& at = block.at;
+      const KeyRange keys{at.row + block.wanted.begin, at.row + block.wanted.end};
+      ring_.wait_until_empty();
+      CacheReader<Config, kWarpgroupSize>(ring_.pool(), ring_.args.forward.cache.error_flag, at.volume, at.plane, keys)
+          .start_fill(ring_.tile(), at.row, at.column, kValues ? slice_width<Config>(at.column) : Config::kKeyChannels);
+      if constexpr (Config::kFormat != kPlain) finish();
+    }
     ptx::commit_copies();
-    pending_ = wanted;
+    pending_ = wanted && Config::kFormat == kPlain;
   }
 
  private:
-  WL_DEVICE auto& codes() const {
-    if constexpr (kValues) {
-      return ring_.shared.codes.values;
-    } else {
-      return ring_.shared.codes.keys;
-    }
-  }
-
-  WL_DEVICE void start(const KeyBlock& block) const {
-    const ptx::BoxOrigin& at = block.at;
-    const int channels = kValues ? slice_width<Config>(at.column) : Config::kKeyChannels;
-    const CacheReader<Config, kWarpgroupSize> reader(ring_.pool(), ring_.args.forward.cache.error_flag, at.volume,
-                                                     at.plane,
-                                                     {at.row + block.wanted.begin, at.row + block.wanted.end});
-    if constexpr (Config::kFormat == kPlain) {
-      ring_.wait_until_empty();
-      reader.start_copy(ring_.tile(), at.row, at.column, channels);
-    } else {
-      reader.start_stored_copy(codes(), at.row, at.column, channels);
-    }
-  }
-
   WL_DEVICE void finish() {
-    ptx::wait_for_copies<1>();  // The latest group is the other ring's.
-    if constexpr (Config::kFormat != kPlain) {
-      Loaders::sync();
-      ring_.wait_until_empty();
-      expand_tile(ring_.tile(), codes());
-    }
     ring_.announce();
     ring_.cursor.advance();
-    if constexpr (Config::kFormat != kPlain) Loaders::sync();  // The codes may now be overwritten.
   }
 
   RingWriter<Config, kValues> ring_;

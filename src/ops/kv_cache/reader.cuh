@@ -56,11 +56,10 @@ class CacheReader {
     });
   }
 
-  /// Starts to copy some channels as they are stored, with their parameters.
+  /// Starts to copy rows as they are stored, with their parameters.
   template <int kChannels>
-  WL_DEVICE void start_stored_copy(StoredTile<Config, kChannels>& tile, int first_key, int first_channel = 0,
-                                   int channels = kChannels) const {
-    start_copy(tile.rows, first_key, first_channel / Codec::kPairs, channels / Codec::kPairs);
+  WL_DEVICE void start_stored_copy(StoredTile<Config, kChannels>& tile, int first_key) const {
+    start_copy(tile.rows, first_key, 0, kChannels / Codec::kPairs);
     if constexpr (Codec::kQuantised) start_copy(tile.parameters, first_key);
   }
 

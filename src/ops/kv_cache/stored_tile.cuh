@@ -28,24 +28,4 @@ WL_DEVICE void expand_chunk(Tile& tile, int row, int column, const uint4& chunk,
   }
 }
 
-/// A warpgroup turns a quantised tile into values.
-template <class Config, int kChannels, class Tile>
-WL_DEVICE void expand_tile(Tile& tile, StoredTile<Config, kChannels>& stored) {
-  using Codec = device::Codec<typename Config::Element, Config::kFormat>;
-  constexpr int kChunkChannels = 8 * Codec::kPairs, kRowThreads = 2 * Tile::kRows <= kWarpgroupSize ? 2 : 1;
-  constexpr int kChunks = kChannels / kChunkChannels / kRowThreads;
-  WL_NO_UNROLL for (int task = static_cast<int>(threadIdx.x); task < Tile::kRows * kRowThreads;
-                    task += kWarpgroupSize) {
-    const int row = task % Tile::kRows, first = task / Tile::kRows * kChunks;
-    const auto scales = Codec::scales(stored.parameters[row], stored.parameters[row]);
-    // The compiler will not move a load past a store to shared memory, so the next chunk is asked for early.
-    uint4 next = *stored.rows.chunk(row, 8 * first);
-    WL_UNROLL for (int i = 0; i < kChunks; ++i) {
-      const uint4 chunk = next;
-      if (i + 1 < kChunks) next = *stored.rows.chunk(row, 8 * (first + i + 1));
-      expand_chunk<Codec>(tile, row, (first + i) * kChunkChannels, chunk, scales);
-    }
-  }
-}
-
 }  // namespace warploom::device

@@ -39,6 +39,16 @@ Action floating(Statement& s, Type type, Formula formula) {
   require(!type.is_integer(), "it takes no integers");
   s.ignore({"rn", "approx", "full"});
   const Registers r(s);
+  if (const std::string_view mode = s.take_one({"rz", "rm", "rp"}); !mode.empty()) {
+    require(type.kind == Type::Kind::f32, "directed rounding is simulated for float alone");
+    return per_lane([=](Warp& w, int lane) {
+      const auto in = [&](int reg) { return static_cast<long double>(as_float(w[reg][lane])); };
+      const long double exact = formula(in(r.a), in(r.b), in(r.c));
+      const auto nearest = static_cast<float>(exact);
+      const bool down = mode == "rm" || (mode == "rz" && exact > 0), past = down ? nearest > exact : nearest < exact;
+      w[r.d][lane] = as_bits(past ? std::nextafter(nearest, down ? -INFINITY : INFINITY) : nearest);
+    });
+  }
   if (type.kind == Type::Kind::f32) {
     return per_lane([=, ftz = s.take("ftz"), saturate = s.take("sat")](Warp& w, int lane) {
       const auto in = [&](int reg) { return ftz ? flush(as_float(w[reg][lane])) : as_float(w[reg][lane]); };
@@ -81,14 +91,6 @@ Action multiply(Statement& s) {
   });
 }
 
-Action fused_multiply_add(Statement& s) {
-  if (!s.take("rm")) return multiply<true>(s);
-  return floating(s, s.take_type(), [](auto a, auto b, auto c) {
-    const auto nearest = std::fma(a, b, c);
-    return nearest > std::fmal(a, b, c) ? std::nextafter(nearest, -INFINITY) : nearest;
-  });
-}
-
 template <bool kMaximum>
 Action extreme(Statement& s) {
   if (s.take("NaN")) return floating(s, s.take_type(), FORMULA(std::isnan(a) || (kMaximum ? a > b : a < b) ? a : b));
@@ -126,7 +128,7 @@ const InstructionFamily kFamily{
     {"abs", NUMERIC(a < 0 ? -a : a + 0)},
     {"mul", multiply<false>},
     {"mad", multiply<true>},
-    {"fma", fused_multiply_add},
+    {"fma", multiply<true>},
     {"min", extreme<false>},
     {"max", extreme<true>},
     {"div", divide},
