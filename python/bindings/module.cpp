@@ -48,6 +48,7 @@ void bind_system(nb::module_& module) {
 }  // namespace warploom::python
 
 NB_MODULE(_core, module) {
+  nanobind::set_leak_warnings(false);  // Plans are cached for the life of the process.
   nanobind::register_exception_translator(warploom::python::raise_in_python);
   warploom::python::bind_system(module);
   warploom::python::bind_attention(module);
