@@ -50,7 +50,7 @@ FusedStage::Launch FusedStage::prepare(std::int64_t* symbols, bool large, bool m
   for (const Store& store : program_.stores) {
     if (store.share == nullptr) continue;
     const device::Geometry& geometry = launch.geometry;
-    const std::int64_t parts = (store.folds_batch ? launch.batch : 1) * (geometry.groups.value << geometry.band_bits) *
+    const std::int64_t parts = (store.folds_batch ? launch.batch : 1) * geometry.groups.value *
                                (store.access.grain.columns == 0 ? geometry.tiles.value : 1);
     symbols[store.share->shape[0].number()] = parts;
   }

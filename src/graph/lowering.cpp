@@ -35,6 +35,10 @@ class Lowering {
       : around_(around), covers_(space, nodes, around) {
     program_.extents = covers_.extents();
     program_.reduces_rows = space.reduces_rows;
+    for (const Expr& x : nodes) {
+      if (around.buffer_of(x) && x.rank() <= space.anchor.rank() && program_.repeats.constant() == 1)
+        find_repeats(space, shape_of(x));
+    }
   }
 
   bool add(const Sink& sink) {
@@ -91,6 +95,20 @@ class Lowering {
   }
 
  private:
+  /// Supposes that an input of this shape broadcasts to the anchor. If it does not, only the order of blocks suffers.
+  void find_repeats(const Space& space, Indices shape) {
+    shape.insert(shape.begin(), space.anchor.rank() - shape.size(), 1);
+    const Indices& full = shape_of(space.anchor);
+    const auto matches = [&](int axis) { return shape[axis] == full[axis]; };
+    Index period = 1, repeats = 1;
+    auto axis = space.axes[kRow].rbegin();
+    for (; axis != space.axes[kRow].rend() && matches(*axis); ++axis) period = period * full[*axis];
+    for (; axis != space.axes[kRow].rend() && shape[*axis].constant() == 1; ++axis) repeats = repeats * full[*axis];
+    if (period.constant() == 1 || !std::ranges::all_of(space.axes[kColumn], matches)) return;
+    program_.repeats = repeats;
+    program_.repeat_period = period;
+  }
+
   bool add_share(Store store, const Expr::Node& node, const Indices& place) {
     Indices kept_place, kept_shape;
     unsigned kept = 0, folded = 0;

@@ -69,6 +69,8 @@ struct Program {
   bool tiled = false;         ///< Threads hold square tiles.
   bool vertical = false;      ///< It reduces rows whose elements are far apart, so lanes go down.
   bool finishes = false;      ///< It reads partial results.
+  /// A large input, such as a mask for all heads, has the same rows for this many periods of rows in turn.
+  Index repeats = 1, repeat_period = 1;
   std::vector<Step> steps;
   std::vector<Store> stores;
 

@@ -56,6 +56,7 @@ class Printer {
         .constant("kVectors", tuning_.vectors)
         .constant("kSkewed", tuning_.form.alignment == Form::kSkewed)
         .constant("kResidentBlocks", tuning_.resident_blocks)
+        .constant("kInterleaved", tuning_.interleaved)
         .constant("kRagged", tuning_.ragged)
         .constant("kMasked", tuning_.masked)
         .constant("kChunks", tuning_.chunks)
@@ -337,7 +338,7 @@ class Printer {
 
   void print_load(int load) {
     declare_access(fmt::format("Load{}", load), steps_[load].access, steps_[load].node->type);
-    const bool ahead = tuning_.loads_ahead && (is_for_row(load) || !is_shared(load));
+    const bool ahead = tuning_.loads_ahead && (is_for_row(load) || is_loaded_first(load));
     if (is_for_row(load)) {
       if (!ahead) return;
       before_rounds_ += fmt::format("    auto next{0} = Kernel::template In<Load{0}>::of_row(thread);\n", load);
@@ -348,7 +349,6 @@ class Printer {
     if (ahead) {
       before_rounds_ +=
           fmt::format("    typename Kernel::template In<Load{0}> in{0};\n    in{0}.load(thread);\n", load);
-      if (tuning_.prefetched_round > 0) line(0, "in{}.prefetch(thread, {});", load, tuning_.prefetched_round);
     } else {
       line(0, "typename Kernel::template In<Load{0}> in{0};", load);
       if (is_loaded_first(load)) line(0, "in{}.load(thread);", load);
@@ -376,8 +376,10 @@ class Printer {
     // The next round's elements go into the registers that this round's leave.
     for (auto end = ends_of_sweeps_.rbegin(); tuning_.loads_ahead && end != ends_of_sweeps_.rend(); ++end) {
       for (const int load : loaded_) {
-        if (!is_shared(load) && last_use_[load] == end->first)
-          code_.insert(end->second, fmt::format("      in{}.load(thread, 1);\n", load));
+        if (is_shared(load) || last_use_[load] != end->first) continue;
+        if (tuning_.prefetched_round > 0)
+          code_.insert(end->second, fmt::format("      in{}.prefetch(thread, {});\n", load, tuning_.prefetched_round));
+        code_.insert(end->second, fmt::format("      in{}.load(thread, 1);\n", load));
       }
     }
     for (int i = 0; i < std::ssize(program_.stores); ++i) {

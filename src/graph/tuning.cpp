@@ -173,15 +173,16 @@ Tuning Tuner::tuning(Form form) const {
   // Each block adds its column sums to the traffic, so there are only as many as run at once.
   t.waves = knobs.choose("waves", column_shares_ && !program_.tiled ? 1 : 0, 0, 64);
   t.rounds = t.waves > 0 || total_shares_ || column_shares_;
-  t.recomputes = choose_flag("recompute", is_long && !column_shares_) && rows && !t.chunks && t.width > 1;
-  t.loads_ahead = choose_flag("load_ahead", true) && t.waves > 0 && !t.chunks && aligned && !program_.tiled;
+  t.interleaved = program_.repeats.constant() != 1 && !t.rounds && !program_.tiled;
+  const bool crowded = is_long || (form.alignment == Form::kSkewed && shared_loads_ > 1);
+  t.recomputes = choose_flag("recompute", crowded && !column_shares_) && rows && !t.chunks && t.width > 1;
+  t.loads_ahead = t.waves > 0 && !t.chunks && aligned && !program_.tiled;
   t.shared_first =
       choose_flag("shared_first", !rows || (aligned && form.length == Form::kShort && shared_loads_ == 1 && !t.rounds));
   t.prefetched_round = knobs.choose("prefetched_round", 2, 0, 8);
   t.least_threads =
       1 << knobs.choose("thread_bits", total_shares_ || program_.vertical || (column_shares_ && !rows) ? 8 : 7, 6, 9);
   t.row_threads = 1 << knobs.choose("row_thread_bits", is_long && !column_shares_ ? 8 : 9, 6, 9);
-  t.band_bits = knobs.choose("band_bits", 3, 0, 6);
   knobs.finish();
   return t;
 }
@@ -218,23 +219,25 @@ Tuner::Launch Tuner::launch(const Tuning& t, const std::int64_t* symbols, int re
   const int group_rows = (threads >> across) * t.tile_rows;
   std::int64_t groups = divide_up(rows, group_rows);
   if (t.rounds) {
-    const int resident = std::clamp(65536 / (round_up(registers, 8) * threads), 1, 1536 / threads);
+    const int resident = std::clamp(65536 / (round_up(std::max(registers, 1), 8) * threads), 1, 1536 / threads);
     const std::int64_t blocks = t.waves > 0 ? std::int64_t{t.waves} * resident * gpu_.multiprocessors : kMostParts;
     const std::int64_t each =
         std::max<std::int64_t>(blocks / std::max<std::int64_t>(batch_invariant_ ? 1 : batch, 1), 1);
     if (t.chunks && !program_.reduces_rows) tiles = std::min(tiles, each);
     groups = divide_up(groups, std::max<std::int64_t>(divide_up(groups, std::max<std::int64_t>(each / tiles, 1)), 1));
   }
-  // Blocks that run at once then make long runs in memory both ways.
-  const int band_bits = tiled ? std::min(t.band_bits, std::countr_zero(static_cast<std::uint64_t>(groups))) : 0;
+  const std::int64_t period = t.interleaved ? program_.repeat_period.evaluate(symbols) : 1;
+  const bool interleaves = t.interleaved && period % group_rows == 0;
+  const auto divisor = [](std::int64_t value) { return device::Divisor::of(static_cast<int>(value)); };
   const std::int64_t blocks = batch * groups * tiles;
   if (blocks > INT32_MAX)
     reject("Graph: a kernel over {} x {} x {} needs {} blocks; the limit is 2^31 - 1", batch, rows, columns, blocks);
 
   // A cluster interleaves its blocks, so that all have as much to do.
   const std::int64_t run = t.width << across, tile_step = program_.reduces_rows ? run : run * t.vectors;
-  return {{device::Divisor::of(static_cast<int>(tiles)), device::Divisor::of(static_cast<int>(groups >> band_bits)),
-           lane_bits, across - lane_bits, band_bits, rows, columns, groups * group_rows, tile_step,
+  return {{divisor(tiles), divisor(groups), lane_bits, across - lane_bits,
+           divisor(interleaves ? program_.repeats.evaluate(symbols) : 1),
+           divisor(interleaves ? period / group_rows : 1), rows, columns, groups * group_rows, tile_step,
            program_.reduces_rows ? run * tiles : run, run * t.vectors * tiles},
           {static_cast<int>(blocks), threads, 0, program_.reduces_rows ? static_cast<int>(tiles) : 1},
           batch};

@@ -33,11 +33,12 @@ struct Tuning {
   Form form;
   int width = 1, tile_rows = 1, vectors = 1, resident_blocks = 1;
   bool ragged = false, masked = false, chunks = false, rounds = false, clustered = false;
+  bool interleaved = false;
   bool recomputes = false;    ///< Each pass starts from the stored elements, which take the fewest registers.
   bool loads_ahead = false;   ///< A round's loads start during the round before.
   bool shared_first = false;  ///< What all rows share is loaded with the rest, not when it is used.
   int prefetched_round = 0;
-  int least_threads = 0, row_threads = 0, waves = 0, band_bits = 0;
+  int least_threads = 0, row_threads = 0, waves = 0;
 };
 
 /// How an access moves in a kernel of that tuning.

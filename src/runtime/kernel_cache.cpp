@@ -66,7 +66,7 @@ KernelBinary obtain_kernel(const std::string& stem, const std::string& text, int
     }
     const KernelInfo info{.name = name,
                           .origin = origin,
-                          .registers = number_before(kernel->report, " registers,"),
+                          .registers = number_before(kernel->report, " registers"),
                           .spilled_bytes = number_before(kernel->report, " bytes stack frame"),
                           .serialised_wgmma = kernel->report.find("are serialized") != std::string::npos};
     log_line("{}: {} in {:.1f} ms; {} registers, {} bytes spilled", name, origin == "disk" ? "read from disk" : origin,

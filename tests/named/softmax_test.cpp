@@ -28,6 +28,16 @@ TEST(Softmax, MasksHideAnythingAndEmptyRowsAreZero) {
     EXPECT_TRUE((NamedCase{{"softmax", 1, log}, {{"x", f16}, {"mask", boolean}}, {{"out"}}, inputs}.passes_in(1)));
 }
 
+TEST(Softmax, HeadsThatShareAMaskRunInAnyOrder) {
+  for (const int rows : {8, 7}) {
+    EXPECT_TRUE((NamedCase{{"softmax"},
+                           {{"x", bf16}, {"mask", boolean}},
+                           {{"out"}},
+                           {{{"x", {{2, 3, rows, 256}}}, {"mask", {{2, 1, rows, 256}}}}, {{"scale", 1}}}}
+                     .passes_in(1)));
+  }
+}
+
 TEST(Softmax, ScoresOfAnySize) {
   const auto extreme = [](const Dims& at) {
     return (at[0] % 2 == 0 ? 1e30 : -1e30) * static_cast<double>(1 + at[1] % 50);

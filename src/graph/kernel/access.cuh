@@ -56,15 +56,17 @@ class Input : Pieces<Config, Access> {
       const int element = Base::first_element(i);
       const auto place = thread.place(vector, element, rounds_ahead);
       auto& piece = pieces_[vector * kCount + i];
+      // Outside the branches, the tiles share the work on their row.
+      const auto* source = Base::address(place);
       piece.clear();
       if constexpr (Base::kStaged) {
         piece.load(Staging<Config, Base>::run(thread, i));
       } else if (Base::kUneven ? Base::is_whole(thread, vector)
                                : thread.inside(vector, element, rounds_ahead) && Access::wanted(place)) {
-        piece.load(Base::address(place));
+        piece.load(source);
       } else if (Base::kUneven && (place.column < 0 || thread.inside(vector))) {
         WL_UNROLL for (int j = 0; j < kWidth; ++j) {
-          if (thread.inside(vector, j)) piece.load_one(j, Base::address(place));
+          if (thread.inside(vector, j)) piece.load_one(j, source);
         }
       }
     }

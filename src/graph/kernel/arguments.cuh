@@ -17,7 +17,8 @@ WL_SHARED constexpr int exchange_bytes(int values, int threads) { return kCluste
 struct Geometry {
   Divisor tiles, groups;     ///< Blocks across the columns, and down the rows.
   int lane_bits, warp_bits;  ///< How many of the low bits of a thread's lane, and of its warp, count across.
-  int band_bits;             ///< Tiles only: this many low bits of a block's number count groups before anything else.
+  /// If an input repeats `copies` times every `period` groups, the groups that share it run one after another.
+  Divisor copies, period;
   i64 rows, columns;
   i64 row_step;     ///< From one round of a block to its next.
   i64 tile_step;    ///< From one block to its neighbour.

@@ -30,11 +30,16 @@ class FusedThread {
   static constexpr int kRows = Config::kTileRows, kWidth = Config::kWidth, kElements = kRows * kWidth;
 
   WL_DEVICE FusedThread(const Entry<Config::kWords>& entry, int block) : geometry_(entry.geometry) {
-    const int rest = (block >> band_bits()) / geometry_.tiles;
-    tile_ = (block >> band_bits()) - rest * geometry_.tiles.value;
+    const int rest = block / geometry_.tiles;
+    tile_ = block - rest * geometry_.tiles.value;
     first_ = {entry.words, rest / geometry_.groups};
-    group_ =
-        (rest - static_cast<int>(first_.batch) * geometry_.groups.value) << band_bits() | (block & low(band_bits()));
+    group_ = rest - static_cast<int>(first_.batch) * geometry_.groups.value;
+    if constexpr (Config::kInterleaved) {
+      const int shared = group_ / geometry_.copies;
+      group_ =
+          (shared / geometry_.period * geometry_.copies.value + group_ % geometry_.copies) * geometry_.period.value +
+          shared % geometry_.period;
+    }
     first_.row = first_row_of_block() + down() * kRows;
     return_to_first_column();
   }
@@ -99,7 +104,7 @@ class FusedThread {
 
   /// The number of this block among those that share a result.
   WL_DEVICE Offset part(bool folds_batch, bool folds_columns) const {
-    const Offset rows = group_ + (folds_batch ? first_.batch * geometry_.groups.value << band_bits() : 0);
+    const Offset rows = group_ + (folds_batch ? first_.batch * geometry_.groups.value : 0);
     return folds_columns ? rows * tiles() + tile_ : rows;
   }
 
@@ -131,7 +136,6 @@ class FusedThread {
   static WL_DEVICE int warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
   WL_DEVICE int lane_bits() const { return kRows > 1 ? kTileLaneBits : geometry_.lane_bits; }
   WL_DEVICE int warp_bits() const { return kRows > 1 ? kTileWarpBits : geometry_.warp_bits; }
-  WL_DEVICE int band_bits() const { return kRows > 1 ? geometry_.band_bits : 0; }
   WL_DEVICE Offset rows() const { return static_cast<Offset>(geometry_.rows); }
   WL_DEVICE Offset columns() const { return static_cast<Offset>(geometry_.columns); }
 
