@@ -4,6 +4,7 @@ Arithmetic is done in float32 or int32, and nothing is rounded before `to` or an
 """
 
 from collections.abc import Callable, Sequence
+from numbers import Integral, Real
 from typing import Any, Literal, NoReturn, Union
 
 from warploom import _core
@@ -15,12 +16,12 @@ Reduction = Literal["sum", "product", "min", "max", "amax", "mean", "norm1", "no
 Kind = type[bool] | type[int] | type[float]
 
 
-def node_of(x: Operand) -> _core.Node:
+def node_of(x: object) -> _core.Node:
     if isinstance(x, Expr):
         return x.node
-    if not isinstance(x, bool | int | float):
+    if not isinstance(x, Real):
         raise TypeError(f"Expr: an operand is of type {type(x).__name__}; expected an Expr or a number")
-    return _core.Node(x)
+    return _core.Node(x if isinstance(x, bool) else int(x) if isinstance(x, Integral) else float(x))
 
 
 def _apply(name: str, x: Operand, *rest: Any) -> "Expr":

@@ -20,6 +20,17 @@ bool is_linear(const Index& index) {
   return index.coordinates() == 0 || (linear_kind && std::ranges::all_of(index.operands(), is_linear));
 }
 
+/// Parts of different shapes would each need a kernel, where one can choose among a few light ones. Padding seldom
+/// runs.
+bool is_better_read(const Expr::Node& concatenation) {
+  const auto differs = [&](const Expr& part) { return shape_of(part) != shape_of(concatenation.operands[0]); };
+  const auto is_padding = [](const Expr& part) {
+    return part.node().depth == 2 && part.node().operands[0].node().kind == NodeKind::constant;
+  };
+  return concatenation.depth <= 4 && std::ranges::any_of(concatenation.operands, differs) &&
+         std::ranges::none_of(concatenation.operands, is_padding);
+}
+
 class Fuser {
  public:
   Fuser(const Definition& definition, std::span<const Layout> layouts, bool batch_invariant) {
@@ -90,7 +101,11 @@ class Fuser {
     if (open && node.rounds && node.dtype == schedule_.buffers[sink.buffer].dtype)
       return write({node.operands[0], sink.buffer, sink.target, sink.stored});
     if (open && node.target) return write({node.operands[0], sink.buffer, at(sink.target, *node.target), sink.stored});
-    if (!open || node.kind != NodeKind::concatenation) return place(sink);
+    // A concatenation that is too wide to read is never too wide to write.
+    const bool simple = std::ranges::all_of(sink.target, [](const Index& index) { return index.terms() <= 3; });
+    const bool in_parts = node.kind == NodeKind::concatenation && !homes_.contains(&node) &&
+                          (cuts_.contains(&node) ? open || simple : !is_better_read(node));
+    if (!in_parts) return place(sink);
     Indices shifted = coordinates_for(node.shape.size());
     int last = -1;
     for (const Expr& part : node.operands) {

@@ -377,9 +377,8 @@ class Printer {
     for (auto end = ends_of_sweeps_.rbegin(); tuning_.loads_ahead && end != ends_of_sweeps_.rend(); ++end) {
       for (const int load : loaded_) {
         if (is_shared(load) || last_use_[load] != end->first) continue;
-        if (tuning_.prefetched_round > 0)
-          code_.insert(end->second, fmt::format("      in{}.prefetch(thread, {});\n", load, tuning_.prefetched_round));
-        code_.insert(end->second, fmt::format("      in{}.load(thread, 1);\n", load));
+        code_.insert(end->second,
+                     fmt::format("      in{0}.load(thread, 1);\n      in{0}.prefetch(thread, 2);\n", load));
       }
     }
     for (int i = 0; i < std::ssize(program_.stores); ++i) {

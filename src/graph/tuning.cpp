@@ -177,9 +177,8 @@ Tuning Tuner::tuning(Form form) const {
   const bool crowded = is_long || (form.alignment == Form::kSkewed && shared_loads_ > 1);
   t.recomputes = choose_flag("recompute", crowded && !column_shares_) && rows && !t.chunks && t.width > 1;
   t.loads_ahead = t.waves > 0 && !t.chunks && aligned && !program_.tiled;
-  t.shared_first =
-      choose_flag("shared_first", !rows || (aligned && form.length == Form::kShort && shared_loads_ == 1 && !t.rounds));
-  t.prefetched_round = knobs.choose("prefetched_round", 2, 0, 8);
+  t.shared_first = choose_flag(
+      "shared_first", !rows || (aligned && (form.length == Form::kShort || t.loads_ahead) && shared_loads_ == 1));
   t.least_threads =
       1 << knobs.choose("thread_bits", total_shares_ || program_.vertical || (column_shares_ && !rows) ? 8 : 7, 6, 9);
   t.row_threads = 1 << knobs.choose("row_thread_bits", is_long && !column_shares_ ? 8 : 9, 6, 9);
@@ -228,6 +227,8 @@ Tuner::Launch Tuner::launch(const Tuning& t, const std::int64_t* symbols, int re
   }
   const std::int64_t period = t.interleaved ? program_.repeat_period.evaluate(symbols) : 1;
   const bool interleaves = t.interleaved && period % group_rows == 0;
+  // Threads that are all busy have enough in flight.
+  const bool prefetches = 4 * needed <= 3 * (tiles << across);
   const auto divisor = [](std::int64_t value) { return device::Divisor::of(static_cast<int>(value)); };
   const std::int64_t blocks = batch * groups * tiles;
   if (blocks > INT32_MAX)
@@ -235,7 +236,7 @@ Tuner::Launch Tuner::launch(const Tuning& t, const std::int64_t* symbols, int re
 
   // A cluster interleaves its blocks, so that all have as much to do.
   const std::int64_t run = t.width << across, tile_step = program_.reduces_rows ? run : run * t.vectors;
-  return {{divisor(tiles), divisor(groups), lane_bits, across - lane_bits,
+  return {{divisor(tiles), divisor(groups), lane_bits, across - lane_bits, prefetches ? 1 : 0,
            divisor(interleaves ? program_.repeats.evaluate(symbols) : 1),
            divisor(interleaves ? period / group_rows : 1), rows, columns, groups * group_rows, tile_step,
            program_.reduces_rows ? run * tiles : run, run * t.vectors * tiles},

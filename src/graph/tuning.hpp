@@ -37,7 +37,6 @@ struct Tuning {
   bool recomputes = false;    ///< Each pass starts from the stored elements, which take the fewest registers.
   bool loads_ahead = false;   ///< A round's loads start during the round before.
   bool shared_first = false;  ///< What all rows share is loaded with the rest, not when it is used.
-  int prefetched_round = 0;
   int least_threads = 0, row_threads = 0, waves = 0;
 };
 

@@ -42,6 +42,22 @@ TEST(Fusion, ConcatenationIsReadOrWrittenInPlace) {
     EXPECT_TRUE(matches_reference(plan, {{{"a", {{9, 16}}}, {"b", {{9, columns}}}}}));
 }
 
+TEST(Fusion, ConcatenationNeedsNoCopy) {
+  for (const int count : {3, 12}) {
+    Graph graph;
+    GraphInputs inputs{.tolerance = 0};
+    std::vector<Expr> parts;
+    for (int i = 0; i < count; ++i) {
+      const Dims shape{count == 3 ? 1 + i : 2, 16};
+      inputs.tensors[fmt::format("x{}", i)] = {shape};
+      parts.push_back(graph.input(fmt::format("x{}", i), f16, shape));
+    }
+    graph.output("y", concatenate(parts, 0));
+    EXPECT_EQ(kernels_in(lazily(graph)), count == 3 ? 1 : 2);
+    EXPECT_TRUE(matches_reference(lazily(graph), inputs));
+  }
+}
+
 class Transposes : public testing::TestWithParam<DType> {};
 INSTANTIATE_TEST_SUITE_P(, Transposes, testing::Values(e4m3, e5m2, bf16, f32));
 

@@ -75,6 +75,15 @@ TEST(Quantize, NormsFuseWithIt) {
   }
 }
 
+TEST(Quantize, ANormGivesTwoMxfp8CopiesAndItsStatistics) {
+  const NamedCase test{
+      {.operation = "layer_norm", .quantization = {{.format = QuantizedFormat::mxfp8_e5m2, .tiled_scales = false}}},
+      {{"x", f16}},
+      {{"data"}, {"transposed_data"}, {"scales"}, {"transposed_scales"}, {"mean"}, {"rstd"}},
+      {.tensors = {{"x", {{2, 48, 160}}}}, .scalars = {{"eps", 1e-5}}, .floor = 1}};
+  EXPECT_TRUE(test.passes_in(2));
+}
+
 TEST(Quantize, Fp8TransposeWithBiasGradient) {
   EXPECT_TRUE((NamedCase{{"transpose"},
                          {{"x", e4m3}, {"descale", f32}},

@@ -116,3 +116,27 @@ def test_more_than_two_billion_elements():
     out = warploom.attention(x, x, x, window=(63, 0))
     tail = x[:, -300:]
     assert_rows_close(out[:, -200:], plain_attention(tail, tail, tail, window=(63, 0))[0][:, -200:])
+
+
+@needs_gpu
+@pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
+def test_other_libraries_run_row_operations(library):
+    x = np.random.default_rng(0).standard_normal((9, 300), np.float32)
+    y = warploom.softmax(warploom.layer_norm(pytest.importorskip(library).asarray(x)))
+    np.testing.assert_allclose(y.tolist(), warploom.softmax(warploom.layer_norm(x)), rtol=1e-5)
+
+
+@needs_gpu
+def test_a_first_training_step_inside_a_capture():
+    x, weight = (torch.randn(shape, device="cuda").half() for shape in [(64, 520), (520,)])
+    graph = torch.cuda.CUDAGraph()
+
+    def step():
+        leaves = [t.detach().requires_grad_() for t in (x, weight)]
+        return torch.autograd.grad(warploom.rms_norm(*leaves, zero_centered=True), leaves, x)
+
+    with torch.cuda.graph(graph):
+        captured = step()
+    x.normal_()
+    graph.replay()
+    assert all(map(torch.equal, captured, step()))

@@ -118,7 +118,7 @@ def test_layout_changes_and_their_gradients(device):
 def test_scalar_formulas():
     x = e.variable("x")
     assert e.gradient(e.gelu(x), x).evaluate(x=0) == 0.5
-    assert str(2 * x < 1) == "((2 * x) < 1)"
+    assert str(np.float32(2) * x < np.int64(1)) == "((2 * x) < 1)"
     with pytest.raises(TypeError, match="no truth value"):
         bool(x < 1)
 

@@ -78,7 +78,7 @@ class Input : Pieces<Config, Access> {
 
   /// Brings a later round's tiles into L2. Or this round's, if all rows share them.
   static WL_DEVICE void prefetch(const Thread& thread, int rounds_ahead) {
-    if (rounds_ahead == 0 && !thread.first_group()) return;
+    if (!thread.prefetches(rounds_ahead)) return;
     WL_UNROLL for (int i = 0; i < Config::kVectors * kCount; ++i) {
       const auto place = thread.place(i / kCount, Base::first_element(i % kCount), rounds_ahead);
       if (thread.has(place) && Access::wanted(place)) ptx::prefetch(Base::address(place));

@@ -17,6 +17,7 @@ WL_SHARED constexpr int exchange_bytes(int values, int threads) { return kCluste
 struct Geometry {
   Divisor tiles, groups;     ///< Blocks across the columns, and down the rows.
   int lane_bits, warp_bits;  ///< How many of the low bits of a thread's lane, and of its warp, count across.
+  int prefetches;            ///< Whether the round after next is worth bringing into L2.
   /// If an input repeats `copies` times every `period` groups, the groups that share it run one after another.
   Divisor copies, period;
   i64 rows, columns;

@@ -97,7 +97,9 @@ class FusedThread {
   WL_DEVICE bool has_column(const Place<Offset>& at) const { return at.below(at.column, columns()); }
   WL_DEVICE bool has_row(int rounds_ahead = 0) const { return place(0, 0, rounds_ahead).row < rows(); }
   WL_DEVICE bool leads_row() const { return has_row() && tile_ == 0 && across() == 0; }
-  WL_DEVICE bool first_group() const { return group_ == 0; }
+  WL_DEVICE bool prefetches(int rounds_ahead) const {
+    return rounds_ahead == 0 ? group_ == 0 : geometry_.prefetches != 0;
+  }
   WL_DEVICE bool first_round() const { return first_round_; }
   WL_DEVICE Offset row_step() const { return static_cast<Offset>(geometry_.row_step); }
   WL_DEVICE float scalar(int word) const { return __uint_as_float(static_cast<u32>(first_.words[word])); }
