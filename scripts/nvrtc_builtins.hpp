@@ -55,5 +55,7 @@ unsigned __byte_perm(unsigned, unsigned, unsigned);
 double exp2(double), log2(double), rint(double), fmin(double, double), fmax(double, double), pow(double, double);
 float frexpf(float, int*), ldexpf(float, int), log2f(float);
 float fabsf(float), expf(float), logf(float), sqrtf(float), tanhf(float), rintf(float);
+float floorf(float), ceilf(float), rsqrtf(float), expm1f(float), log1pf(float), erff(float), erfcf(float);
+float sinf(float), cosf(float), tanf(float), powf(float, float), fmodf(float, float), __fmul_rn(float, float);
 float fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
 #pragma clang force_cuda_host_device end

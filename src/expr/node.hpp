@@ -23,7 +23,8 @@ struct ExprOperation {
     comparison,  ///< Operands of one type; the result is boolean.
     logic,       ///< Operands and result are boolean.
     selection,   ///< A boolean, then two operands of the result's type.
-    identity,
+    conversion,  ///< The node says to what.
+    unchanged,
   };
 
   Typing typing;
@@ -89,6 +90,10 @@ Expr::Type type_for(DType dtype);
 /// What a node's value becomes once `operation` has given it.
 double finish_value(const Expr::Node& node, double value);
 
+/// A cast, or another change of type alone.
+inline bool is_conversion(const Expr::Node& node) {
+  return node.kind == NodeKind::pointwise && node.operation->typing == ExprOperation::Typing::conversion;
+}
 inline const Indices& shape_of(const Expr& x) { return x.node().shape; }
 /// Where an operand of `shape` is read for the result at `place`.
 Indices broadcast_place(const Indices& shape, const Indices& place);

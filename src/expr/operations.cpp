@@ -30,7 +30,7 @@ bool is_real(const Expr& x) { return x.type() == Expr::Type::real; }
 bool is_constant(const Expr& x, double value) { return x.node().kind == NodeKind::constant && x.node().value == value; }
 std::int32_t whole(double x) { return static_cast<std::int32_t>(x); }
 
-Expr identity(const Expr& x) { WL_OPERATION(identity, "{}", "{}", a, (g), x); }
+Expr identity(const Expr& x) { WL_OPERATION(conversion, "{}", "{}", a, (g), x); }
 
 /// Ties share the gradient, as in PyTorch.
 Expr if_less(const Expr& u, const Expr& v, const Expr& g) { return where(u < v, g, where(u == v, 0.5 * g, 0)); }
@@ -57,7 +57,7 @@ Expr cast(const Expr& x, DType dtype) {
   return make_expr(std::move(node));
 }
 
-Expr stop_gradient(const Expr& x) { WL_OPERATION(identity, "stop_gradient({})", "{}", a, (), x); }
+Expr stop_gradient(const Expr& x) { WL_OPERATION(unchanged, "stop_gradient({})", "{}", a, (), x); }
 
 Expr operator-(const Expr& x) { WL_OPERATION(arithmetic, "(-{})", "math::negate({})", -a, (-g), x); }
 Expr operator+(const Expr& x, const Expr& z) {

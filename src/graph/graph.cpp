@@ -49,8 +49,7 @@ std::map<const Expr::Node*, const Named*> held_by(const std::vector<Named>& outp
     for (const Expr::Node* node = &output.value.node(); !node->operands.empty(); node = &node->operands[0].node()) {
       if (node->dtype == stored ? is_floating(stored) || node->exact || unrounded : stored >= f32)
         held.emplace(node, &output);
-      const bool copies =
-          node->kind == NodeKind::custom || (node->kind == NodeKind::pointwise && node->operation->text == "{}");
+      const bool copies = node->kind == NodeKind::custom || is_conversion(*node);
       if (!copies || !is_floating(stored) || (node->rounds && node->dtype != stored) ||
           node->operands[0].type() != node->type)
         break;

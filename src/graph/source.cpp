@@ -5,9 +5,9 @@
 #include <map>
 #include <set>
 
-#include "core/device_type.hpp"
 #include "core/fail.hpp"
 #include "expr/program.hpp"
+#include "graph/declarations.hpp"
 
 namespace warploom::graph {
 namespace {
@@ -23,23 +23,27 @@ std::string with_math(std::string code, const Expr::Node& node) {
 class Printer {
  public:
   Printer(const Program& program, std::span<const Buffer> buffers, const Tuning& tuning)
-      : program_(program), steps_(program.steps), buffers_(buffers), tuning_(tuning) {}
+      : program_(program),
+        steps_(program.steps),
+        buffers_(buffers),
+        tuning_(tuning),
+        declarations_(program, buffers, tuning) {}
 
   FusedSource print() {
     std::string finish;
     for (int i = 0; i < std::ssize(program_.stores); ++i) {
       const Store& store = program_.stores[i];
-      declare_access(fmt::format("Store{}", i), store.access, steps_[store.step].node->type,
-                     steps_[store.step].kind != Kind::operation && steps_[store.step].node->dtype == e5m2);
+      declarations_.add_access(fmt::format("Store{}", i), store.access, steps_[store.step].node->type,
+                               steps_[store.step].kind != Kind::operation && steps_[store.step].node->dtype == e5m2);
       if (store.share == nullptr) continue;
-      declare_rule(fmt::format("Share{}", i), *store.share, store.access.grain, store.folds_batch);
+      declarations_.add_rule(fmt::format("Share{}", i), *store.share, store.access.grain, store.folds_batch);
       before_rounds_ += fmt::format("    typename Kernel::template Part<Share{0}, Store{0}> share{0};\n", i);
       finish += fmt::format("    share{}.finish(thread, exchange);\n", i);
       note_exchange(values_in(store.access.grain));
     }
     print_round();
 
-    const int words = std::max(static_cast<int>(words_.size()), 1),
+    const int words = std::max(static_cast<int>(declarations_.words().size()), 1),
               entry_bytes = static_cast<int>(sizeof(device::Geometry)) + 8 * words + 4;
     if (entry_bytes > device::kMostArgumentBytes - 8)
       reject("Graph: a kernel needs {} arguments, which is too many", words);
@@ -63,12 +67,12 @@ class Printer {
         .constant("kRounds", tuning_.rounds)
         .constant("kClustered", tuning_.clustered)
         .constant("kExchanged", exchanged_)
-        .function(structs_)
+        .function(declarations_.text())
         .function(
             fmt::format("  template <class Kernel, class Thread, class Exchange>\n  static WL_DEVICE void run(Thread& "
                         "thread, Exchange& exchange) {{\n{}    thread.for_rows([&] {{\n{}    }});\n{}  }}\n",
                         before_rounds_, code_, finish));
-    return {source, words_, entries, exchanged_, staged_bytes_};
+    return {source, declarations_.words(), entries, exchanged_, declarations_.staged_bytes()};
   }
 
  private:
@@ -76,73 +80,6 @@ class Printer {
   void line(int depth, fmt::format_string<Values...> format, Values&&... values) {
     code_ += std::string(6 + 2 * static_cast<std::size_t>(depth), ' ') +
              fmt::format(format, std::forward<Values>(values)...) + "\n";
-  }
-
-  int word(const Index& value) {
-    if (std::ranges::count(words_, value) == 0) words_.push_back(value);
-    return static_cast<int>(std::ranges::find(words_, value) - words_.begin());
-  }
-
-  std::string index_code(const Index& index) {
-    if (index.constant()) return fmt::format("Offset({})", index.number());
-    if (index.coordinates() == 0) return fmt::format("at.word({})", word(index));
-    if (index.kind() == Index::Kind::coordinate)
-      return std::array{"at.batch", "at.row", "at.column", "at.part"}.at(index.number());
-    const std::string a = index_code(index.operands()[0]), b = index_code(index.operands()[1]);
-    switch (index.kind()) {
-      case Index::Kind::add: return fmt::format("({} + {})", a, b);
-      case Index::Kind::multiply: return fmt::format("{} * {}", a, b);
-      case Index::Kind::divide: return fmt::format("at.divide({}, {})", a, b);
-      case Index::Kind::modulo: return fmt::format("at.modulo({}, {})", a, b);
-      default: return fmt::format("({} * {} + {})", a, b, index_code(index.operands()[2]));
-    }
-  }
-
-  std::string wanted_code(const Access& access) {
-    std::string code = "true";
-    for (const Guard& guard : access.guards) {
-      const std::string value = index_code(guard.value);
-      code += fmt::format(" && at.below({}, {})", value, index_code(guard.limit));
-    }
-    if (access.grain.rows > 1) code += fmt::format(" && at.modulo(at.row, {}) == 0", access.grain.rows);
-    if (access.grain.columns > 1) code += fmt::format(" && at.modulo(at.column, {}) == 0", access.grain.columns);
-    return code;
-  }
-
-  void declare_access(const std::string& name, const Access& access, Expr::Type type, bool copies = false) {
-    const Buffer& buffer = buffers_[access.buffer];
-    const AccessPattern pattern = pattern_in(tuning_, program_, access, buffer);
-    if (const int side = device::kTileSideThreads * tuning_.tile_rows;
-        program_.tiled && tuning_.ragged && pattern.direction != device::kApart) {
-      staged_bytes_ = std::max(staged_bytes_, side * (side * size_of(buffer.dtype) + 16));
-    }
-    const int address = word(Index::symbol(buffer.symbol));
-    const std::string offset = index_code(access.offset), wanted = wanted_code(access);
-    structs_ += fmt::format(R"(  struct {} {{
-    using Element = {};
-    using Value = {};
-    static constexpr int kAddress = {}, kRowSpan = {}, kColumnSpan = {}, kDirection = {};
-    static constexpr bool kCopies = {};
-    template <class Place> static WL_DEVICE Offset offset([[maybe_unused]] const Place& at) {{ return {}; }}
-    template <class Place> static WL_DEVICE bool wanted([[maybe_unused]] const Place& at) {{ return {}; }}
-  }};
-)",
-                            name, device_type(buffer.dtype), device_type(type), address, pattern.row_span,
-                            pattern.column_span, static_cast<int>(pattern.direction), copies, offset, wanted);
-  }
-
-  void declare_rule(const std::string& name, const Expr::Node& node, Grain grain, bool folds_batch = false) {
-    structs_ +=
-        fmt::format(R"(  struct {} {{
-    using Value = {};
-    static constexpr int kRows = {}, kColumns = {};
-    static constexpr bool kFoldsBatch = {};
-    static WL_DEVICE Value identity() {{ return {}; }}
-    static WL_DEVICE Value combine(Value a, Value b) {{ return {}; }}
-  }};
-)",
-                    name, device_type(node.type), grain.rows, grain.columns, folds_batch,
-                    constant_code(node.type, node.value), operation_code(node, std::array<std::string, 2>{"a", "b"}));
   }
 
   int values_in(Grain grain) const {
@@ -173,9 +110,9 @@ class Printer {
       switch (step.kind) {
         case Kind::constant: return constant_code(node.type, node.value);
         case Kind::operation: return with_math(operation_code(node, operands), node);
-        case Kind::index: return with_place(index_code(step.access.offset));
+        case Kind::index: return with_place(declarations_.index_code(step.access.offset));
         case Kind::choice:
-          return fmt::format("{} ? {} : {}", with_place(wanted_code(step.access)),
+          return fmt::format("{} ? {} : {}", with_place(declarations_.wanted_code(step.access)),
                              fmt::format("{}({})", device_type(node.type), operands[0]), operands[1]);
         case Kind::reduction: return fmt::format("fold{}({})", number, depth == 0 ? "0" : "i");
         case Kind::load:
@@ -185,7 +122,7 @@ class Printer {
                              number);
         default:
           return fmt::format("thread.{}({})", node.type == Expr::Type::real ? "scalar" : "place().word",
-                             word(Index::symbol(buffers_[step.access.buffer].symbol)));
+                             declarations_.word(Index::symbol(buffers_[step.access.buffer].symbol)));
       }
     };
     line(depth, "const {} t{} = {};", device_type(node.type), number, value());
@@ -284,10 +221,9 @@ class Printer {
     for (const Step& later : steps_) {
       if (later.pass - (later.reduces_row() ? 1 : 0) <= pass) continue;
       for (const int step : later.operands) {
-        const bool only_decoded =
-            steps_[step].kind == Kind::load ||
-            (steps_[step].kind == Kind::operation && !steps_[step].node->rounds &&
-             steps_[step].node->operation->code == "{}" && steps_[steps_[step].operands[0]].kind == Kind::load);
+        const bool only_decoded = steps_[step].kind == Kind::load ||
+                                  (steps_[step].kind == Kind::operation && is_conversion(*steps_[step].node) &&
+                                   !steps_[step].node->rounds && steps_[steps_[step].operands[0]].kind == Kind::load);
         if (computed.contains(step) && !held_.contains(step) && !only_decoded && !steps_[step].after_blocks)
           kept.insert(step);
       }
@@ -337,7 +273,7 @@ class Printer {
   }
 
   void print_load(int load) {
-    declare_access(fmt::format("Load{}", load), steps_[load].access, steps_[load].node->type);
+    declarations_.add_access(fmt::format("Load{}", load), steps_[load].access, steps_[load].node->type);
     const bool ahead = tuning_.loads_ahead && (is_for_row(load) || is_loaded_first(load));
     if (is_for_row(load)) {
       if (!ahead) return;
@@ -362,7 +298,7 @@ class Printer {
     for (int i = 0; i < std::ssize(steps_); ++i) {
       last_pass_ = std::max(last_pass_, steps_[i].pass);
       if (steps_[i].kind == Kind::reduction)
-        declare_rule(fmt::format("Rule{}", i), *steps_[i].node, steps_[i].access.grain);
+        declarations_.add_rule(fmt::format("Rule{}", i), *steps_[i].node, steps_[i].access.grain);
       if (steps_[i].kind == Kind::load) print_load(i);
     }
     for (int pass = 0; pass <= last_pass_; ++pass) {
@@ -391,13 +327,13 @@ class Printer {
   const std::vector<Step>& steps_;
   std::span<const Buffer> buffers_;
   const Tuning& tuning_;
-  std::string structs_, before_rounds_, code_;
-  Indices words_;
+  Declarations declarations_;
+  std::string before_rounds_, code_;
   std::set<int> loaded_;
   std::map<int, int> last_use_;                ///< The last pass that reads each step.
   std::map<int, std::size_t> ends_of_sweeps_;  ///< Places in `code_`.
   std::map<int, std::string> held_;            ///< Steps whose values are in arrays, and how to read them.
-  int exchanged_ = 0, staged_bytes_ = 0, last_pass_ = 0;
+  int exchanged_ = 0, last_pass_ = 0;
 };
 
 }  // namespace

@@ -129,14 +129,32 @@ class RandomGraph {
   std::vector<Value> values_;
 };
 
-class RandomGraphs : public testing::TestWithParam<int> {};
+class RandomGraphs : public testing::TestWithParam<int> {
+ protected:
+  /// --gtest_repeat with --gtest_shuffle tries further seeds.
+  static int seed() {
+    return GetParam() + (GTEST_FLAG_GET(shuffle) ? 24 * testing::UnitTest::GetInstance()->random_seed() : 0);
+  }
+};
 INSTANTIATE_TEST_SUITE_P(, RandomGraphs, testing::Range(0, 24));
 
 TEST_P(RandomGraphs, MatchTheReference) {
-  // --gtest_repeat with --gtest_shuffle tries further seeds.
-  const RandomGraph random(GetParam() +
-                           (GTEST_FLAG_GET(shuffle) ? 24 * testing::UnitTest::GetInstance()->random_seed() : 0));
+  const RandomGraph random(seed());
   EXPECT_TRUE(matches_reference(lazily(random.graph), random.inputs))
+      << random.graph.outputs().back().value.to_string();
+}
+
+TEST_P(RandomGraphs, HaveGradientsThatDo) {
+  RandomGraph random(seed());
+  std::vector<Binding> shapes;
+  for (const Graph::Named& input : random.graph.inputs())
+    shapes.emplace_back(input.name, Tensor(nullptr, input.value.dtype(), random.inputs.tensors[input.name].shape));
+  const std::vector<Dims> outputs = lazily(random.graph).output_shapes(shapes);
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const std::string& name = random.graph.outputs()[i].name;
+    random.inputs.tensors[name] = random.inputs.tensors["grad_" + name] = {outputs[i]};
+  }
+  EXPECT_TRUE(matches_reference(lazily(random.graph.backward({"x0"}, {"y0"})), random.inputs))
       << random.graph.outputs().back().value.to_string();
 }
 
