@@ -11,7 +11,7 @@ Expr retype(const Expr& x, DType dtype);
 /// The same value with the `dtype` of statistics: float32 or wider.
 Expr widen(const Expr& x);
 /// The larger, or the one that is not NaN.
-Expr maximum_number(const Expr& x, const Expr& y);
+Expr maximum_number(const Expr& x, const Expr& z);
 /// The 32 bits of a float as an integer, and back.
 Expr float_bits(const Expr& x);
 Expr float_from_bits(const Expr& x);

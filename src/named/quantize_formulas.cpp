@@ -76,6 +76,7 @@ Expr e2m1_code(const Expr& x) {
   const Expr size = minimum(abs(x), 6);
   const Expr rounded =
       where(size < 2, fma(size, 2, 0x1p23), where(size < 4, size + (0x1p23 + 2), fma(size, 0.5, 0x1p23 + 4)));
+  // NOLINTNEXTLINE(misc-redundant-expression): false for a NaN.
   return where(size == size, (float_bits(rounded) & 7) | (float_bits(x) >> 28 & 8), 7);
 }
 

@@ -25,8 +25,7 @@ constexpr const char* kBarrier = R"(
 
 TEST_F(Detector, UnknownInstruction) {
   EXPECT_TRUE(reports("unknown instruction brev.b32", {"data[0] = __brev(data[1]);"}));
-  EXPECT_TRUE(reports("unknown instruction cvt.rz.f32.s32",
-                      {"data[0] = __float_as_uint(__int2float_rz(data[1]));"}));
+  EXPECT_TRUE(reports("unknown instruction cvt.rz.f32.s32", {"data[0] = __float_as_uint(__int2float_rz(data[1]));"}));
 }
 
 TEST_F(Detector, GlobalAccess) {
