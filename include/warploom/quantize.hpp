@@ -38,12 +38,17 @@ struct Quantized {
   std::optional<T> amax{};  ///< float32 []: the largest magnitude before scaling.
   /// An input, for delayed scaling: one float32 that multiplies the values, in place of one derived from `amax`.
   std::optional<T> given_scale{};
+  /// An input, for NVFP4: one int32. Values then round up or down at random, with no bias. Change it at each step.
+  std::optional<T> seed{};
 };
 
 /// Every part that can exist is filled in. Those that no output uses cost nothing.
 WARPLOOM_API Quantized<Expr> quantize(const Expr& x, const Quantization& how = {},
-                                      const std::optional<Expr>& given_scale = {});
+                                      const std::optional<Expr>& given_scale = {},
+                                      const std::optional<Expr>& seed = {});
 WARPLOOM_API Expr dequantize(const Quantized<Expr>& x);
+/// Rotates each 16 values of a row, which spreads outliers and keeps dot products. Rows are whole multiples of 16.
+WARPLOOM_API Expr hadamard_rotate(const Expr& x);
 
 /// The types and shapes that a caller must allocate, as tensors with no address.
 WARPLOOM_API Quantized<Tensor> quantized_layout(const Dims& shape, const Quantization& how);
@@ -63,6 +68,7 @@ WARPLOOM_API void quantize(const Destination& out, const Tensor& x, Stream strea
 /// In one launch, or a few. All are quantised alike, and have the same types and optional parts.
 WARPLOOM_API void quantize_many(std::span<const Quantized<Tensor>> outs, std::span<const Tensor> tensors,
                                 Stream stream = {});
+WARPLOOM_API void hadamard_rotate(const Destination& out, const Tensor& x, Stream stream = {});
 WARPLOOM_API void dequantize(const Tensor& out, const Quantized<Tensor>& x, Stream stream = {});
 
 struct TransposeOptions {

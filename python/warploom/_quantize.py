@@ -120,7 +120,7 @@ def run_quantizing(spec: Spec, arguments: tuple[Any, ...], how: Format | Quantiz
 
 
 def _quantize_spec(column_sums: bool) -> Spec:
-    return "quantize", "x given_scale", "out" + " column_sums" * column_sums, None, 0, False, False, None
+    return "quantize", "x seed given_scale", "out" + " column_sums" * column_sums, None, 0, False, False, None
 
 
 def quantize(
@@ -128,6 +128,7 @@ def quantize(
     format: Format | Quantization = "e4m3",
     *,
     scale: Array | None = None,
+    seed: Array | None = None,
     return_column_sums: bool = False,
     **fields: Any,
 ) -> Any:
@@ -136,10 +137,13 @@ def quantize(
     Args:
         format: A `Quantization`, or its format, with its other fields as keywords.
         scale: For delayed scaling: one float32 that multiplies the values, in place of one derived from them.
+        seed: For NVFP4: one int32. Values then round up or down at random, with no bias. Change it at each step.
         return_column_sums: Also return the sums of `x` over all axes but the last: the gradient of a bias.
     """
     how = _as_quantization(format)
-    return run_quantizing(_quantize_spec(return_column_sums), (x, scale), replace(how, **fields) if fields else how)
+    return run_quantizing(
+        _quantize_spec(return_column_sums), (x, seed, scale), replace(how, **fields) if fields else how
+    )
 
 
 def quantize_many(
@@ -156,12 +160,24 @@ def quantize_many(
     names = how._parts(scales is not None)
     spec = _quantizing(_quantize_spec(False), how, names)
     calls = [
-        (x.detach() if hasattr(x, "detach") else x, None if scales is None else scales[i])
+        (x.detach() if hasattr(x, "detach") else x, None, None if scales is None else scales[i])
         for i, x in enumerate(tensors)
     ]
     if is_tracing() or (results := RECIPES[spec].run_many(calls)) is None:
         results = [run(spec, arguments) for arguments in calls]
     return [_assembled(how, names, parts) for parts in results]
+
+
+def hadamard_rotate(
+    x: Array, *, quantize: Format | Quantization | None = None, scale: Array | None = None, seed: Array | None = None
+) -> Any:
+    """Rotates each 16 values of a row, which spreads outliers and keeps dot products.
+
+    Args:
+        quantize: Gives a `QuantizedTensor`, for which `scale` and `seed` are as in `quantize`.
+    """
+    spec = "hadamard_rotate", "x seed given_scale", "out", None, 0, False, False, None
+    return run(spec, (x, seed, scale)) if quantize is None else run_quantizing(spec, (x, seed, scale), quantize)
 
 
 def dequantize(x: QuantizedTensor, dtype: Any = None) -> Any:

@@ -12,6 +12,8 @@ Expr column_sums(const Expr& x) { return sum_to(x, {shape_of(x)[checked_axis("th
 
 Values quantize_recipe(const Given& given) { return {{"out", given.floating("x")}}; }
 
+Values rotation_recipe(const Given& given) { return {{"out", hadamard_rotate(given.floating("x"))}}; }
+
 Values transpose_recipe(const Given& given) {
   const Expr x = given["x"];
   const std::optional<Expr> scale = given.optional("descale");
@@ -29,6 +31,7 @@ Values run_recipe(const Given& given) {
       {"activate_backward", activation_backward_recipe},
       {"quantize", quantize_recipe},
       {"dequantize", dequantize_recipe},
+      {"hadamard_rotate", rotation_recipe},
       {"transpose", transpose_recipe},
       {"update_scaling", update_scaling_recipe}};
   const auto found = recipes.find(given.request.operation);
@@ -37,7 +40,8 @@ Values run_recipe(const Given& given) {
 }
 
 void quantize_result(Values& results, const Given& given) {
-  const Quantized<Expr> parts = quantize(results.at("out"), *given.request.quantization, given.optional("given_scale"));
+  const Quantized<Expr> parts =
+      quantize(results.at("out"), *given.request.quantization, given.optional("given_scale"), given.optional("seed"));
   results.erase("out");
   results.insert({{"data", parts.data}, {"scales", parts.scales}, {"amax", *parts.amax}});
   if (parts.tensor_scale) results.emplace("tensor_scale", *parts.tensor_scale);
@@ -134,8 +138,8 @@ std::vector<Expr> formulas(const Request& request, const Values& inputs, std::sp
     results.emplace("column_sums", column_sums(results.at("out")));
   if (request.quantization && request.operation != "dequantize") {
     quantize_result(results, given);
-  } else if (given.optional("given_scale")) {
-    reject("a scale is given, but the result is not quantised");
+  } else if (given.optional("given_scale") || given.optional("seed")) {
+    reject("a {} is given, but the result is not quantised", given.optional("seed") ? "seed" : "scale");
   }
   std::vector<Expr> chosen;
   for (const auto& [name, dtype] : wanted) {
@@ -180,6 +184,7 @@ Call& Call::out(const Destination& destination) {
   if (const Quantized<Tensor>* parts = destination.quantized) {
     request_.quantization = parts->how;
     in("given_scale", parts->given_scale)
+        .in("seed", parts->seed)
         .out("data", parts->data)
         .out("transposed_data", parts->transposed_data)
         .out("amax", parts->amax);

@@ -38,6 +38,10 @@ void quantize_many(std::span<const Quantized<Tensor>> outs, std::span<const Tens
   if (!calls.empty()) calls[0].plan().run_many(bindings, stream);
 }
 
+void hadamard_rotate(const Destination& out, const Tensor& x, Stream stream) {
+  named::Call({"hadamard_rotate"}).in("x", x).out(out).run(stream);
+}
+
 void dequantize(const Tensor& out, const Quantized<Tensor>& x, Stream stream) {
   named::Call({.operation = "dequantize", .quantization = x.how})
       .in("data", x.data)

@@ -89,6 +89,22 @@ Expr in_pairs(const Expr& matrix) {
   return make_expr(std::move(node));
 }
 
+/// Each bit of the result depends on every bit of `x`. The multipliers are MurmurHash3's.
+Expr scrambled(Expr x) {
+  x = (x ^ (x >> 16 & 0xffff)) * static_cast<int>(0x85ebca6b);
+  x = (x ^ (x >> 13 & 0x7ffff)) * static_cast<int>(0xc2b2ae35);
+  return x ^ (x >> 16 & 0xffff);
+}
+
+/// One of the two nearest E2M1 values, each as likely as it is near. Only the seed and the position decide the draw.
+Expr e2m1_at_random(const Expr& matrix, const Expr& seed) {
+  const Expr bits = scrambled(scrambled(scrambled(seed) + index(matrix, 0)) ^ index(matrix, 1) * 0x2545f491);
+  const Expr size = minimum(abs(matrix), 6), steps = size * where(size < 2, 2, where(size < 4, 1, 0.5));
+  const Expr below = floor(steps), chosen = where((bits & 0xffffff) * 0x1p-24 < steps - below, below + 1, below);
+  const Expr rounded = chosen * where(size < 2, 0.5, where(size < 4, 1, 2));
+  return where(float_bits(matrix) < 0, -rounded, rounded);
+}
+
 Expr e2m1_value(const Expr& code) {
   const Expr step = code & 7, size = where(step < 4, 0.5 * step, where(step < 6, step - 2, 2 * step - 8));
   return where(code < 8, size, -size);
@@ -121,7 +137,8 @@ struct Coded {
 };
 
 /// `whole_scale` is the given scale, or NVFP4's for the tensor.
-Coded encode(const Expr& matrix, const Scheme& scheme, const std::optional<Expr>& whole_scale, DType source) {
+Coded encode(const Expr& matrix, const Scheme& scheme, const std::optional<Expr>& whole_scale, DType source,
+             const std::optional<Expr>& seed) {
   const float largest = largest_code(scheme.format);
   const auto scaled = [&](const Expr& factors) {
     return single_precision(matrix * scheme.spread(factors, shape_of(matrix)));
@@ -133,7 +150,8 @@ Coded encode(const Expr& matrix, const Scheme& scheme, const std::optional<Expr>
                             ? e4m3_above(single_precision(single_precision(amax * *whole_scale) / 6))
                             : cast(single_precision(amax * single_precision(*whole_scale * double{1 / largest})), e4m3);
     const Expr factors = minimum(inverse_of(single_precision(scales * inverse_of(*whole_scale))), double{FLT_MAX});
-    return {pack_fields(e2m1_code(in_pairs(scaled(factors))), 4), stored(scales)};
+    const Expr values = seed ? e2m1_at_random(scaled(factors), *seed) : scaled(factors);
+    return {pack_fields(e2m1_code(in_pairs(values)), 4), stored(scales)};
   }
   if (!scheme.floats) {
     const Expr scales = cast(single_precision(amax * double{1 / largest}), e8m0);
@@ -148,29 +166,38 @@ Coded encode(const Expr& matrix, const Scheme& scheme, const std::optional<Expr>
 
 }  // namespace
 
-Quantized<Expr> quantize(const Expr& x, const Quantization& how, const std::optional<Expr>& given_scale) {
+Quantized<Expr> quantize(const Expr& x, const Quantization& how, const std::optional<Expr>& given_scale,
+                         const std::optional<Expr>& seed) {
   const Scheme scheme(how);
   const bool nvfp4 = how.format == QuantizedFormat::nvfp4;
   if (given_scale && scheme.rows != 0 && !nvfp4)
     reject("a scale is given for the whole tensor, but rows or blocks are to have their own");
+  if (seed && !nvfp4) reject("a seed is given, but only NVFP4 rounds at random");
+  if (seed && seed->dtype() != i32) reject("seed is {}; expected int32", name_of(seed->dtype()));
+  // The two copies must not make the same errors.
+  const auto seed_of_copy = [&](int copy) -> std::optional<Expr> {
+    if (!seed) return std::nullopt;
+    return scrambled(reshape_to(broadcast_to(*seed, Indices(seed->rank(), 1)), {})) + copy;
+  };
   const Expr matrix = reshape_to(single_precision(stop_gradient(x)), matrix_shape(shape_of(x)));
   const Expr amax = scheme.rows == 0 ? maximum(amax_of(matrix, scheme), 0) : amax_of(matrix, Scheme({}));
   std::optional<Expr> whole_scale;
   if (nvfp4) whole_scale = scale_for(amax, 448 * 6, FLT_MAX);
   if (given_scale) whole_scale = stop_gradient(named::single(*given_scale));
 
-  const Coded coded = encode(matrix, scheme, whole_scale, x.dtype());
+  const Coded coded = encode(matrix, scheme, whole_scale, x.dtype(), seed_of_copy(0));
   Indices shape = shape_of(x);
   shape.back() = shape_of(coded.data).back();
   Quantized<Expr> parts{.how = how,
                         .data = reshape_to(coded.data, shape),
                         .scales = coded.scales,
                         .amax = amax,
-                        .given_scale = given_scale};
+                        .given_scale = given_scale,
+                        .seed = seed};
   if (nvfp4) parts.tensor_scale = inverse_of(*whole_scale);
   if (nvfp4 && shape_of(matrix)[0].constant().value_or(0) % 2 != 0) return parts;
   const Coded turned = scheme.rows == 0 ? Coded{transpose(coded.data), coded.scales}
-                                        : encode(transpose(matrix), scheme, whole_scale, x.dtype());
+                                        : encode(transpose(matrix), scheme, whole_scale, x.dtype(), seed_of_copy(1));
   parts.transposed_data = turned.data;
   parts.transposed_scales = turned.scales;
   return parts;

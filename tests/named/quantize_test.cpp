@@ -64,6 +64,19 @@ TEST(Quantize, EveryValueRoundsAsOnTheCpu) {
   EXPECT_TRUE(matches_reference(lazily(graph), {.tensors = {{"x", {{65536}, every}}}, .tolerance = 0}));
 }
 
+TEST(Quantize, RotatesAndRoundsAtRandomAsOnTheCpu) {
+  Graph graph;
+  const Expr x = graph.input("x", bf16, {dynamic, dynamic}), seed = graph.input("seed", i32, {1});
+  const Quantized<Expr> plain = quantize(x, {nvfp4}, {}, seed);
+  graph.output("data", plain.data);
+  graph.output("rotated", quantize(hadamard_rotate(transpose(x)), {nvfp4}, {}, seed).data);
+  // Small whole numbers add up without rounding.
+  const auto whole = [](const Dims& at) { return std::round(40 * std::sin(at[0] * 131 + at[1] * at[1])); };
+  const auto five = [](const Dims&) { return 5.0; };
+  EXPECT_TRUE(matches_reference(lazily(graph),
+                                {.tensors = {{"x", {{48, 150}, whole}}, {"seed", {{1}, five}}}, .tolerance = 0}));
+}
+
 TEST(Quantize, NormsFuseWithIt) {
   for (const Quantization& how :
        {Quantization{.granularity = Granularity::row}, Quantization{.format = mxfp8, .tiled_scales = false}}) {

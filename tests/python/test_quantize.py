@@ -97,6 +97,50 @@ def test_nvfp4_scales_rounded_up(device, x):
     )
 
 
+def test_nvfp4_rounds_at_random_with_no_bias(device):
+    row = torch.tensor([6, 0, -0.1, 0.5, 0.7, -1.2, 1.9, 2, 2.25, -3.5, 3.9, 4, 4.5, -5.8, 0.25, 1.5])
+    x, one = row.repeat(4096, 1).to(device), torch.ones((), device=device)
+    first, again, other = (
+        warploom.quantize(x, "nvfp4", scale=one, seed=torch.tensor([seed], dtype=torch.int32, device=device))
+        for seed in (7, 7, 8)
+    )
+    assert same_bits(first.data, again.data) and not same_bits(first.data, other.data)
+    got = first.dequantize().cpu()
+    below = E2M1[torch.searchsorted(E2M1, row.abs(), right=True) - 1]
+    above = E2M1[torch.searchsorted(E2M1, row.abs())]
+    assert ((got.abs() == below) | (got.abs() == above)).all()
+    variance = (row.abs() - below) * (above - row.abs())
+    assert ((got.mean(0) - row).abs() <= 4 * (variance / len(got)).sqrt()).all()
+    errors = torch.cat([got, other.dequantize().cpu()], 1)[:, (variance > 0).repeat(2)]
+    assert torch.corrcoef(errors.T).fill_diagonal_(0).abs().max() < 5 / len(got) ** 0.5
+
+
+def test_hadamard_rotation(device):
+    torch.manual_seed(0)
+    signs = torch.tensor([1.0, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1])
+    matrix = signs[:, None] * torch.tensor([[(-1) ** (i & j).bit_count() / 4 for j in range(16)] for i in range(16)])
+    x, grad = torch.randint(-9, 9, (48, 6)).float().to(device).T.requires_grad_(), torch.randn(6, 48)
+    want = (x.detach().cpu().reshape(-1, 16) @ matrix).view(6, 48)
+    got = warploom.hadamard_rotate(x)
+    assert torch.equal(got.cpu(), want)
+    got.backward(grad.to(device))
+    torch.testing.assert_close(x.grad.cpu(), (grad.view(-1, 16) @ matrix.T).view(6, 48))
+    fused = warploom.hadamard_rotate(x.detach(), quantize="nvfp4")
+    assert torch.equal(fused.dequantize().cpu(), warploom.quantize(want, "nvfp4").dequantize())
+
+
+def test_bad_seeds_and_rotations():
+    x, seed = torch.ones(2, 16), torch.zeros(1, dtype=torch.int32)
+    with pytest.raises(ValueError, match="only NVFP4"):
+        warploom.quantize(x, seed=seed)
+    with pytest.raises(ValueError, match="seed is float32"):
+        warploom.quantize(x, "nvfp4", seed=seed.float())
+    with pytest.raises(ValueError, match="not quantised"):
+        warploom.hadamard_rotate(x, seed=seed)
+    with pytest.raises(ValueError, match="multiple of 16"):
+        warploom.hadamard_rotate(torch.ones(2, 24))
+
+
 def test_int8_by_row(device, x):
     got, scale = warploom.quantize(x.to(device), "int8", granularity="row"), torch.tensor(127.0) / block_amax(x, 1, 384)
     assert same_bits(got.data, (x.float() * scale).round().to(torch.int8)) and same_bits(got.scales, 1 / scale)
@@ -148,3 +192,11 @@ def test_mistakes_are_named():
         warploom.quantize(x, scale=torch.ones(4))
     with pytest.raises(ValueError, match="NVFP4"):
         warploom.quantize(x[:, :31], "nvfp4")
+
+
+@pytest.mark.parametrize("shape", [(16,), (0, 32), (2, 3, 32)])
+def test_rotation_keeps_dot_products(device, shape):
+    torch.manual_seed(0)
+    x, y = torch.randn(2, *shape, device=device)
+    torch.testing.assert_close((warploom.hadamard_rotate(x) * warploom.hadamard_rotate(y)).sum(-1), (x * y).sum(-1))
+    assert warploom.hadamard_rotate(x.bfloat16()).dtype == torch.bfloat16
