@@ -119,9 +119,19 @@ Expr Given::floating_like(std::string_view name, const Expr& like) const {
   return broadcasts(name) ? x : broadcast(x, like);
 }
 
+Expr only_element(const Expr& x) { return reshape_to(broadcast_to(x, Indices(x.rank(), 1)), {}); }
+
 Expr single(const Expr& x) {
   if (x.dtype() != f32) reject("a scale is {}; expected float32", name_of(x.dtype()));
-  return reshape_to(broadcast_to(x, Indices(x.rank(), 1)), {});
+  return only_element(x);
+}
+
+std::optional<Expr> in_whole_groups(const Expr& x, int size, const char* rule) {
+  Expr::Node node = x.node();
+  node.name = rule;
+  const Index length = node.shape.back();
+  if (!equate(node, length, blocks_in(length, size) * size)) return std::nullopt;
+  return make_expr(std::move(node));
 }
 
 std::vector<Expr> formulas(const Request& request, const Values& inputs, std::span<const Wanted> wanted) try {

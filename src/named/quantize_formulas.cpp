@@ -82,11 +82,9 @@ Expr e2m1_code(const Expr& x) {
 
 /// The bytes could not show that a row's last value is padding.
 Expr in_pairs(const Expr& matrix) {
-  Expr::Node node = stop_gradient(matrix).node();
-  node.name = "row of NVFP4, whose length must be even";
-  if (!equate(node, node.shape[1], blocks_in(node.shape[1], 2) * 2))
-    reject("a row of NVFP4 has {} values; expected an even number", node.shape[1].number());
-  return make_expr(std::move(node));
+  const auto checked = named::in_whole_groups(stop_gradient(matrix), 2, "row of NVFP4, whose length must be even");
+  if (checked) return *checked;
+  reject("a row of NVFP4 has {} values; expected an even number", shape_of(matrix)[1].number());
 }
 
 /// Each bit of the result depends on every bit of `x`. The multipliers are MurmurHash3's.
@@ -177,7 +175,7 @@ Quantized<Expr> quantize(const Expr& x, const Quantization& how, const std::opti
   // The two copies must not make the same errors.
   const auto seed_of_copy = [&](int copy) -> std::optional<Expr> {
     if (!seed) return std::nullopt;
-    return scrambled(reshape_to(broadcast_to(*seed, Indices(seed->rank(), 1)), {})) + copy;
+    return scrambled(named::only_element(*seed)) + copy;
   };
   const Expr matrix = reshape_to(single_precision(stop_gradient(x)), matrix_shape(shape_of(x)));
   const Expr amax = scheme.rows == 0 ? maximum(amax_of(matrix, scheme), 0) : amax_of(matrix, Scheme({}));

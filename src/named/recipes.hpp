@@ -28,7 +28,11 @@ Values dequantize_recipe(const Given& given);
 Values update_scaling_recipe(const Given& given);
 
 /// A tensor that holds one element, as a scalar.
+Expr only_element(const Expr& x);
+/// The same for a scale, which is float32.
 Expr single(const Expr& x);
+/// `x`, if its rows are whole groups of `size`. Where their length is dynamic, the error of a run says `rule`.
+std::optional<Expr> in_whole_groups(const Expr& x, int size, const char* rule);
 
 /// An eager call from C++.
 class Call {
