@@ -38,7 +38,7 @@ add_library(warploom_objects OBJECT ${library_files})
 target_include_directories(warploom_objects PUBLIC include src)
 target_compile_definitions(warploom_objects PRIVATE WARPLOOM_VERSION="${PROJECT_VERSION}")
 target_link_libraries(warploom_objects PUBLIC warploom_fmt OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS}
-                      PRIVATE warploom_xxhash warploom_nvtx)
+                      PRIVATE warploom_xxhash warploom_nvtx warploom_json)
 add_library(warploom_kernels OBJECT embedded_sources.cpp)
 target_include_directories(warploom_kernels PRIVATE src)
 

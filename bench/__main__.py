@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def families() -> dict[str, Callable[[int], Iterator[Row]]]:
-    from bench import attention, rows, serving
+    from bench import attention, matmul, rows, serving
 
     return {
         f.__name__: f
@@ -33,6 +33,12 @@ def families() -> dict[str, Callable[[int], Iterator[Row]]]:
             rows.fresh_rows,
             rows.more_rows,
             rows.rows_host,
+            matmul.matmul,
+            matmul.quantized,
+            matmul.fused,
+            matmul.grouped,
+            matmul.fresh_matmul,
+            matmul.matmul_host,
         )
     }
 

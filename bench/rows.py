@@ -31,7 +31,7 @@ class Case:
     inputs: Callable[[int, int], Sequence[Any]]
     bytes_per_element: float
     backward: bool = False
-    tolerance: float = 2e-2
+    tolerance: float | None = 2e-2
 
     def time(self, family: str, rows: int, columns: int, size: str = "") -> Row:
         torch.compiler.reset()
@@ -137,6 +137,26 @@ MASKED = Case(
 )
 GELU = Case("gelu", warploom.gelu, functional.gelu, matrices("m"), 4)
 SWIGLU = Case("swiglu", partial(warploom.silu, gated=True), swiglu, matrices("w"), 6)
+
+
+def to_nvfp4(x: Any) -> Any:
+    """With random rounding. It gives the codes, and the scales of the blocks."""
+    blocks, whole = x.float().view(len(x), -1, 16), 448 * 6 / x.abs().amax().float()
+    scales = (blocks.abs().amax(-1, keepdim=True) * whole / 6).to(FP8)
+    size = (blocks.abs() * whole / scales.float()).clamp(max=6)
+    steps = torch.where(size < 2, 2 * size, torch.where(size < 4, size + 2, size / 2 + 4))
+    nibbles = (steps + torch.rand_like(steps)).to(torch.uint8) | (blocks < 0).to(torch.uint8) << 3
+    return nibbles[..., ::2] | nibbles[..., 1::2] << 4, scales
+
+
+def with_seed(rows: int, columns: int) -> list[Any]:
+    return [randn(rows, columns), torch.ones((), dtype=torch.int32, device="cuda")]
+
+
+def with_rotation(rows: int, columns: int) -> list[Any]:
+    return [randn(rows, columns), warploom.hadamard_rotate(torch.eye(16, device="cuda")).bfloat16()]
+
+
 MORE = [
     GELU,
     SWIGLU,
@@ -172,6 +192,21 @@ MORE = [
             ("fp8 128x128", warploom.Quantization(granularity="square"), 128, 128),
             ("mxfp8", warploom.Quantization("mxfp8"), 1, 32),
         ]
+    ),
+    Case(
+        "nvfp4, random rounding",
+        lambda x, seed: warploom.quantize(x, "nvfp4", seed=seed).data,
+        lambda x, _: to_nvfp4(x),
+        with_seed,
+        4.56,
+        tolerance=None,
+    ),
+    Case(
+        "hadamard",
+        lambda x, _: warploom.hadamard_rotate(x),
+        lambda x, matrix: (x.view(-1, 16) @ matrix).view_as(x),
+        with_rotation,
+        4,
     ),
 ]
 

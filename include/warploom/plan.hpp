@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <span>
@@ -22,9 +23,19 @@ struct WARPLOOM_API PlanOptions {
   /// Compile for this architecture (90 for an H100) and need no GPU. Such a plan fills the kernel cache and reports
   /// on its kernels, but does not run.
   int target = 0;
+  // Limits. Zero multiprocessors or shared bytes is all that the GPU has.
+  std::size_t max_workspace = SIZE_MAX;
+  int max_shared_bytes = 0;
+  int max_multiprocessors = 0;
 
   /// Reads "engine" or "engine:knob=value,knob=value".
   static PlanOptions parse(std::string_view text);
+};
+
+/// A knob's value, and the values that it takes: `low`, `low + step`, ... up to `high`. Not all of them combine.
+struct Knob {
+  std::string name;
+  int value, low, high, step;
 };
 
 struct KernelInfo {
@@ -50,6 +61,7 @@ class WARPLOOM_API Plan {
  public:
   std::string_view engine() const;
   const Config& config() const;
+  std::span<const Knob> knobs() const;
   std::span<const KernelInfo> kernels() const;
   std::span<const StageTime> stage_times() const;
   /// Scratch bytes needed at the sizes that the plan was made with.

@@ -42,11 +42,44 @@ struct Quantized {
   std::optional<T> seed{};
 };
 
+/// Two 4-bit codes to a byte of uint8, the first in the low half.
+enum class Packing : std::uint8_t { none, uint4, int4, e2m1 };
+
+/// How the codes and the scales of a `Factor` lie.
+struct FactorFormat {
+  Packing packing = Packing::none;
+  /// What shares a scale and a zero. Zero is all. Blocks at the edges may be partial.
+  int block_rows = 1, block_columns = 0;
+  bool tiled_scales = false;  ///< As in `Quantization`.
+  friend bool operator==(const FactorFormat&, const FactorFormat&) = default;
+};
+
+WARPLOOM_API FactorFormat factor_format(const Quantization& how);
+
+/// An operand of a product, which sums along its rows. A value is (code - zero) x scale x tensor scale.
+/// A tensor or a `Quantized` converts to it.
+template <class T>
+struct Factor {
+  Factor(const T& values) : data(values) {}
+  Factor(const Quantized<T>& x) : Factor(x.data, factor_format(x.how), x.scales) { tensor_scale = x.tensor_scale; }
+  Factor(const T& codes, const FactorFormat& how, const std::optional<T>& block_scales,
+         const std::optional<T>& block_zeros = {})
+      : data(codes), format(how), scales(block_scales), zeros(block_zeros) {}
+
+  T data;
+  FactorFormat format{};
+  /// One for each block of each matrix. With just two axes, they treat all leading axes of `data` as rows.
+  std::optional<T> scales{};
+  std::optional<T> zeros{};         ///< uint8, shaped like the scales. Without them the zero is 8 for `uint4`, else 0.
+  std::optional<T> tensor_scale{};  ///< One float32.
+};
+
 /// Every part that can exist is filled in. Those that no output uses cost nothing.
 WARPLOOM_API Quantized<Expr> quantize(const Expr& x, const Quantization& how = {},
                                       const std::optional<Expr>& given_scale = {},
                                       const std::optional<Expr>& seed = {});
 WARPLOOM_API Expr dequantize(const Quantized<Expr>& x);
+WARPLOOM_API Expr values_of(const Factor<Expr>& x);
 /// Rotates each 16 values of a row, which spreads outliers and keeps dot products. Rows are whole multiples of 16.
 WARPLOOM_API Expr hadamard_rotate(const Expr& x);
 

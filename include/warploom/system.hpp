@@ -41,7 +41,7 @@ WARPLOOM_API SystemInfo system_info();
 WARPLOOM_API int gpu_count();
 WARPLOOM_API const GpuInfo& gpu_info(Device device);
 
-/// Adds a folder in which to look for NVRTC. Call it before the first GPU operation.
+/// Adds a folder in which to look for NVRTC, cuBLASLt and cuSPARSELt. Call it before the first GPU operation.
 WARPLOOM_API void add_library_directory(const std::string& directory);
 
 /// Waits for the work queued on a stream.

@@ -8,6 +8,7 @@
 #include "warploom/expr.hpp"
 #include "warploom/graph.hpp"
 #include "warploom/kv_cache.hpp"
+#include "warploom/matmul.hpp"
 #include "warploom/norm.hpp"
 #include "warploom/paged_attention.hpp"
 #include "warploom/plan.hpp"
@@ -17,3 +18,5 @@
 #include "warploom/system.hpp"
 #include "warploom/tensor.hpp"
 #include "warploom/timing.hpp"
+#include "warploom/tuning.hpp"
+#include "warploom/weights.hpp"

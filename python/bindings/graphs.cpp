@@ -3,6 +3,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -55,37 +56,56 @@ nb::object run_plan(const GraphPlan& plan, const nb::tuple& arguments, bool disp
   return call.run([&] { plan.run(bindings, call.stream()); });
 }
 
+using QuantizationFields = std::tuple<std::string, std::optional<std::string>, std::optional<bool>, float, bool, bool>;
+using FormatFields = std::variant<std::tuple<std::optional<std::string>, int, int, bool>, QuantizationFields>;
+/// The two factors' formats, tf32, fast accumulation and top_k.
+using ProductFields = std::tuple<FormatFields, FormatFields, bool, bool, int>;
+
+Quantization quantization_from(const char* operation, const QuantizationFields& fields) {
+  const auto& [format, granularity, power_of_two, min_amax, tiled, round_up] = fields;
+  return {static_cast<QuantizedFormat>(
+              place_among(operation, "format", format, {"e4m3", "e5m2", "int8", "mxfp8", "mxfp8_e5m2", "nvfp4"})),
+          static_cast<Granularity>(granularity ? 1 + place_among(operation, "granularity", *granularity,
+                                                                 {"tensor", "row", "block", "square"})
+                                               : 0),
+          power_of_two,
+          min_amax,
+          tiled,
+          round_up};
+}
+
+FactorFormat format_from(const char* operation, const FormatFields& fields) {
+  if (fields.index() == 1) return factor_format(quantization_from(operation, std::get<1>(fields)));
+  const auto& [packing, rows, columns, tiled] = std::get<0>(fields);
+  return {
+      static_cast<Packing>(packing ? 1 + place_among(operation, "packing", *packing, {"uint4", "int4", "e2m1"}) : 0),
+      rows, columns, tiled};
+}
+
 /// A named operation with its options. Arguments follow `parameters`, and those that are None are left out.
 class Recipe {
  public:
-  using QuantizationFields =
-      std::tuple<std::string, std::optional<std::string>, std::optional<bool>, float, bool, bool>;
-
   /// A parameter that starts with '#' is a number.
   Recipe(std::string operation, Names parameters, Names wanted, const std::optional<std::string>& dtype, int variant,
-         bool flag, bool batch_invariant, const std::optional<QuantizationFields>& how)
+         bool flag, bool batch_invariant, const std::optional<QuantizationFields>& how,
+         const std::optional<ProductFields>& product)
       : operation_(std::move(operation)),
         parameters_(std::move(parameters)),
         wanted_names_(std::move(wanted)),
         request_{operation_, variant, flag, batch_invariant} {
     for (const std::string& name : wanted_names_)
       wanted_.push_back({name, dtype && name == "out" ? std::optional(dtype_named(*dtype)) : std::nullopt});
-    if (dtype && (!is_floating(dtype_named(*dtype)) || wanted_names_.at(0) != "out")) {
+    if (how) request_.quantization = quantization_from(operation_.c_str(), *how);
+    if (product) {
+      const auto& [left, right, tf32, fast_accumulation, top_k] = *product;
+      request_.product = {format_from(operation_.c_str(), left),
+                          format_from(operation_.c_str(), right),
+                          {dtype ? std::optional(dtype_named(*dtype)) : std::nullopt, tf32, fast_accumulation},
+                          top_k};
+    } else if (dtype && (!is_floating(dtype_named(*dtype)) || wanted_names_.at(0) != "out")) {
       reject("{}: dtype is {}; expected a floating type of 16 bits or more, for a result that is not quantised",
              operation_, *dtype);
     }
-    if (!how) return;
-    const auto& [format, granularity, power_of_two, min_amax, tiled, round_up] = *how;
-    request_.quantization = {
-        static_cast<QuantizedFormat>(place_among(operation_.c_str(), "format", format,
-                                                 {"e4m3", "e5m2", "int8", "mxfp8", "mxfp8_e5m2", "nvfp4"})),
-        static_cast<Granularity>(granularity ? 1 + place_among(operation_.c_str(), "granularity", *granularity,
-                                                               {"tensor", "row", "block", "square"})
-                                             : 0),
-        power_of_two,
-        min_amax,
-        tiled,
-        round_up};
   }
   Recipe(const Recipe&) = delete;
   Recipe& operator=(const Recipe&) = delete;
@@ -212,8 +232,9 @@ void bind_graphs(nb::module_& module) {
       .def("backward", &Graph::backward);
   nb::class_<Recipe>(module, "Recipe")
       .def(nb::init<std::string, Names, Names, const std::optional<std::string>&, int, bool, bool,
-                    const std::optional<Recipe::QuantizationFields>&>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+                    const std::optional<QuantizationFields>&, const std::optional<ProductFields>&>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg().none())
       .def("run", &Recipe::run)
       .def("run_many", &Recipe::run_many)
       .def("formulas", &Recipe::formulas)

@@ -6,10 +6,11 @@ import sys
 from warploom import _core, expr
 from warploom._activation import activate, activate_backward, gelu, relu, silu
 from warploom._attention import attention, merge_attention
-from warploom._core import gpu_count, take_index_error
+from warploom._core import gpu_count, take_index_error, tuning_store
 from warploom._errors import Error, InvalidArgumentError, UnavailableError
 from warploom._graph import Graph, GraphPlan
 from warploom._kv_cache import KVCache
+from warploom._matmul import grouped_linear, grouped_weight_gradient, linear, matmul
 from warploom._norm import layer_norm, norm_backward, rms_norm
 from warploom._paged_attention import paged_attention
 from warploom._quantize import (
@@ -24,6 +25,8 @@ from warploom._quantize import (
 )
 from warploom._rope import Rope, apply_rope
 from warploom._softmax import softmax, softmax_backward
+from warploom._tuning import list_plans, plan_scope, tune, use_tuning_store
+from warploom._weights import ScaledTensor, SparseWeight, import_weight, prune, quantize_weight, sparsify
 from warploom.expr import Expr
 
 __all__ = [
@@ -36,6 +39,8 @@ __all__ = [
     "Quantization",
     "QuantizedTensor",
     "Rope",
+    "ScaledTensor",
+    "SparseWeight",
     "UnavailableError",
     "activate",
     "activate_backward",
@@ -45,21 +50,34 @@ __all__ = [
     "expr",
     "gelu",
     "gpu_count",
+    "grouped_linear",
+    "grouped_weight_gradient",
     "hadamard_rotate",
+    "import_weight",
     "layer_norm",
+    "linear",
+    "list_plans",
+    "matmul",
     "merge_attention",
     "norm_backward",
     "paged_attention",
+    "plan_scope",
+    "prune",
     "quantize",
     "quantize_many",
+    "quantize_weight",
     "relu",
     "rms_norm",
     "silu",
     "softmax",
     "softmax_backward",
+    "sparsify",
     "take_index_error",
     "transpose",
+    "tune",
+    "tuning_store",
     "update_scaling",
+    "use_tuning_store",
 ]
 __version__: str = _core.version()
 
@@ -67,7 +85,7 @@ __version__: str = _core.version()
 def _offer_nvidia_wheels() -> None:
     # CUDA 13's wheels share one folder; CUDA 12's have one each.
     for root in filter(None, sys.path):
-        for folder in ("cu13", "cuda_nvrtc"):
+        for folder in ("cu13", "cuda_nvrtc", "cublas", "cusparselt"):
             if os.path.isdir(libraries := os.path.join(root, "nvidia", folder, "lib")):
                 _core.add_library_directory(libraries)
 

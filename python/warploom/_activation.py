@@ -11,7 +11,7 @@ Activation = Literal["gelu", "gelu_tanh", "silu", "relu"]
 _KINDS = ("gelu", "gelu_tanh", "silu", "relu")
 
 
-def _number_of(kind: Activation) -> int:
+def number_of(kind: Activation) -> int:
     if kind not in _KINDS:
         raise InvalidArgumentError(f"the activation is {kind!r}; expected one of {_KINDS}")
     return _KINDS.index(kind)
@@ -39,7 +39,7 @@ def activate(
         "x bias given_scale",
         "out",
         dtype,
-        _number_of(kind),
+        number_of(kind),
         gated,
         False,
         None,
@@ -61,7 +61,7 @@ def activate_backward(
 ) -> Any:
     """The gradient of `x` in `activate`, which may be quantised. Its column sums are the gradient of the bias."""
     wanted = "out" + " column_sums" * return_column_sums
-    spec = "activate_backward", "x grad bias given_scale", wanted, None, _number_of(kind), gated, False, None
+    spec = "activate_backward", "x grad bias given_scale", wanted, None, number_of(kind), gated, False, None
     arguments = (x, grad, bias, scale)
     return run(spec, arguments) if quantize is None else run_quantizing(spec, arguments, quantize)
 

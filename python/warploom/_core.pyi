@@ -27,6 +27,8 @@ cache_append: _Operation
 cache_write: _Operation
 cache_gather: _Operation
 cache_copy: _Operation
+sparsify: _Operation
+sparse_linear: _Operation
 
 # The functions over nodes, by name; see expr.py.
 functions: Any
@@ -81,8 +83,47 @@ class Recipe:
         flag: bool,
         batch_invariant: bool,
         quantization: tuple[Any, ...] | None,
+        product: tuple[Any, ...] | None,
         /,
     ) -> None: ...
     def run_many(self, calls: Sequence[tuple[Any, ...]], /) -> list[Any] | None: ...
     def formulas(self, arguments: Sequence[Node | None], /) -> list[Node]: ...
     def graph(self, kinds: Sequence[tuple[str, Sequence[int]] | None], /) -> Graph: ...
+
+class Knob:
+    name: str
+    value: int
+    low: int
+    high: int
+    step: int
+
+class Candidate:
+    plan: str
+    knobs: list[Knob]
+    workspace_size: int
+    microseconds: float
+    rejection: str
+
+class Survey:
+    operation: str
+    rows: int
+    sizes: list[int]
+    untuned: Candidate
+    candidates: list[Candidate]
+    from_store: bool
+
+class PlanOptions:
+    def __init__(
+        self, plan: str, max_workspace: int = ..., max_shared_bytes: int = 0, max_multiprocessors: int = 0
+    ) -> None: ...
+
+class PlanScope:
+    def __init__(self, family: str, options: PlanOptions, /) -> None: ...
+    def close(self) -> None: ...
+
+def list_plans(calls: Callable[[], Any], limits: PlanOptions, /) -> list[Survey]: ...
+def tune(calls: Callable[[], Any], limits: PlanOptions, again: bool, store: bool, /) -> list[Survey]: ...
+def tuning_store() -> str:
+    """The file that `tune` writes and all calls read."""
+
+def use_tuning_store(path: str, /) -> None: ...

@@ -184,9 +184,11 @@ def _kind(x: Any) -> Any:
 
 def _constant(x: Any) -> Any:
     """Something that survives as text. With dynamic shapes, an option that is a number may have been made symbolic."""
-    if not isinstance(x, tuple | str | int | float | torch.SymFloat | None):
-        return dtype_name(x)
-    return tuple(map(_constant, x)) if isinstance(x, tuple) else float(x) if isinstance(x, torch.SymFloat) else x
+    if isinstance(x, tuple):
+        return tuple(map(_constant, x))
+    if isinstance(x, torch.SymFloat | torch.SymInt):
+        return float(x) if isinstance(x, torch.SymFloat) else int(x)
+    return x if isinstance(x, str | int | float | None) else dtype_name(x)
 
 
 def call(target: Spec | str, *arguments: Any) -> Any:

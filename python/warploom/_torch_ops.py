@@ -126,3 +126,10 @@ def _rope_gradient(ctx: Any, gradient: Any) -> tuple[Any, ...]:
 
 
 apply_rope.register_autograd(_rope_gradient, setup_context=_keep_rope)
+
+
+sparse_linear = _operator(
+    "sparse_linear",
+    "(Tensor x, Tensor weight, SymInt rows) -> Tensor",
+    lambda x, _, rows: x.new_empty(x.size(0), rows, dtype=torch.int32 if x.dtype == torch.int8 else x.dtype),
+)

@@ -67,6 +67,12 @@ class Expr:
     def ndim(self) -> int:
         return len(self.node.shape)
 
+    def __matmul__(self, other: "Expr") -> "Expr":
+        from warploom._matmul import matmul
+
+        product: Expr = matmul(self, other)
+        return product
+
     def evaluate(self, **variables: float) -> float:
         """The value of a scalar formula."""
         return self.node.evaluate(variables)

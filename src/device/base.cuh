@@ -25,6 +25,15 @@ struct Choice<false, First, Second> {
 template <bool kFirst, class First, class Second>
 using Choose = typename Choice<kFirst, First, Second>::Type;
 
+template <int kPlace, class First, class... Rest>
+struct ListEntry : ListEntry<kPlace - 1, Rest...> {};
+template <class First, class... Rest>
+struct ListEntry<0, First, Rest...> {
+  using Type = First;
+};
+template <int kPlace, class... Types>
+using Nth = typename ListEntry<kPlace, Types...>::Type;
+
 inline constexpr int kWarpSize = 32, kWarpgroupSize = 128;
 
 WL_DEVICE constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }

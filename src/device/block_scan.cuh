@@ -4,6 +4,15 @@
 
 namespace warploom::device {
 
+template <class T>
+WL_DEVICE T warp_inclusive_sum(T value) {
+  WL_UNROLL for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T below = __shfl_up_sync(~0U, value, distance);
+    if (lane_index() >= distance) value += below;
+  }
+  return value;
+}
+
 /// A running total over the threads of a `ThreadGroup`, continued from call to call. Every thread makes every call.
 template <class T, class Group>
 class BlockScan {
@@ -16,11 +25,7 @@ class BlockScan {
 
   /// The total of the earlier threads' values and of all earlier calls.
   WL_DEVICE T add(T value) {
-    T inclusive = value;
-    WL_UNROLL for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const T below = __shfl_up_sync(~0U, inclusive, distance);
-      if (lane_index() >= distance) inclusive += below;
-    }
+    const T inclusive = warp_inclusive_sum(value);
     const int warp = Group::warp();
     if (lane_index() == kWarpSize - 1) shared_.warp_totals[warp] = inclusive;
     Group::sync();

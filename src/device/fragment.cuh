@@ -5,13 +5,13 @@
 // Matrices held in a warp's registers. mma.sync and wgmma share these layouts.
 namespace warploom::device {
 
-/// 16 rows by kColumns of floats. A thread holds two rows, 8 apart, and two adjacent columns out of every eight.
+/// 16 rows by kColumns of sums. A thread holds two rows, 8 apart, and two adjacent columns out of every eight.
 /// The four threads of a quad hold the same rows.
-template <int kColumns>
+template <int kColumns, class Value = float>
 struct Accumulator {
   static_assert(kColumns % 16 == 0);
   static constexpr int kCount = kColumns / 2;
-  float values[kCount];
+  Value values[kCount];
 
   /// Which of the thread's two rows holds value `i`.
   static WL_DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
@@ -26,7 +26,7 @@ struct Accumulator {
 
   /// Use this, not `= {}`: that compiles to a loop, which keeps the values out of registers.
   WL_DEVICE void clear() {
-    for_each([](float& value, int, int) { value = 0; });
+    for_each([](Value& value, int, int) { value = 0; });
   }
 
   WL_DEVICE void scale_rows(const float (&factors)[2]) {

@@ -63,9 +63,7 @@ class Cursor {
 /// One thread starts to fill a swizzled tile. With `sharers` 2, both blocks of a cluster want it: each fetches
 /// half of the rows for both, and the map's box has that many rows.
 template <class Tile>
-WL_DEVICE void start_tile_load(Tile& tile, const TensorMap& map, ptx::BoxOrigin at, ptx::Barrier& full,
-                               int sharers = 1) {
-  full.arrive_expecting(sizeof tile);
+WL_DEVICE void load_boxes(Tile& tile, const TensorMap& map, ptx::BoxOrigin at, ptx::Barrier& full, int sharers) {
   const int first_row = sharers == 1 ? 0 : ptx::cluster_rank() * (Tile::kRows / 2);
   WL_UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
     const u32 destination = shared_address(tile.chunks[panel][first_row]);
@@ -76,6 +74,14 @@ WL_DEVICE void start_tile_load(Tile& tile, const TensorMap& map, ptx::BoxOrigin 
       ptx::multicast_box(destination, map, origin, full, 0b11);
     }
   }
+}
+
+/// The same for a tile that has the barrier to itself.
+template <class Tile>
+WL_DEVICE void start_tile_load(Tile& tile, const TensorMap& map, ptx::BoxOrigin at, ptx::Barrier& full,
+                               int sharers = 1) {
+  full.arrive_expecting(sizeof tile);
+  load_boxes(tile, map, at, full, sharers);
 }
 
 /// Warpgroups take turns to start their products, so that one's other work hides under the next one's products.

@@ -27,8 +27,8 @@ class TileDescriptor {
   u32 low_;
 };
 
-template <int N>
-WL_DEVICE void pin(Accumulator<N>& accumulator) {
+template <int N, class Value>
+WL_DEVICE void pin(Accumulator<N, Value>& accumulator) {
   WL_UNROLL for (int i = 0; i < N / 2; ++i) ptx::pin(accumulator.values[i]);
 }
 

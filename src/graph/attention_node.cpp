@@ -29,15 +29,13 @@ class AttentionNode final : public ExternalOperation {
     }
   }
 
-  std::size_t workspace_size(const Tensor& result, std::span<const Tensor> operands) const override {
-    const attention_ops::Problem problem = problem_for(result, operands, true);
-    return problem.empty() || !problem.device().is_gpu() ? 0 : eager_plan(problem).workspace_size(problem);
+  std::size_t workspace_size(std::span<const Tensor> results, std::span<const Tensor> operands) const override {
+    return eager_workspace_size(problem_for(results[0], operands, true));
   }
 
-  void run(const Tensor& result, std::span<const Tensor> operands, Workspace workspace, Stream stream) const override {
-    const attention_ops::Problem problem = problem_for(result, operands, false);
-    if (problem.empty() || !problem.device().is_gpu()) return run_eagerly(problem, stream);
-    eager_plan(problem).run(problem, workspace, stream);
+  void run(std::span<const Tensor> results, std::span<const Tensor> operands, Workspace workspace,
+           Stream stream) const override {
+    run_eagerly(problem_for(results[0], operands, false), stream, workspace);
   }
 
  private:

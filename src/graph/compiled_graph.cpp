@@ -1,10 +1,9 @@
 #include "graph/compiled_graph.hpp"
 
 #include <algorithm>
-#include <future>
-#include <thread>
 
 #include "core/fail.hpp"
+#include "core/parallel.hpp"
 #include "runtime/diagnostics.hpp"
 
 namespace warploom {
@@ -24,15 +23,7 @@ void compile_likely_forms(const Variant& variant) {
     if (!stage) continue;
     for (const graph::Form form : stage->tuner().likely_forms()) jobs.emplace_back(&*stage, form);
   }
-  std::atomic<std::size_t> taken = 0;
-  std::vector<std::future<void>> workers(
-      std::min<std::size_t>(jobs.size(), std::max(std::thread::hardware_concurrency(), 1U)));
-  for (std::future<void>& worker : workers) {
-    worker = std::async(std::launch::async, [&] {
-      for (std::size_t job = taken++; job < jobs.size(); job = taken++) jobs[job].first->compiled(jobs[job].second);
-    });
-  }
-  for (std::future<void>& worker : workers) worker.get();
+  run_in_parallel(jobs.size(), [&](std::size_t job) { jobs[job].first->compiled(jobs[job].second); });
 }
 
 }  // namespace
@@ -67,8 +58,7 @@ Variant::Variant(const Definition& definition, std::vector<Layout> all, const Gp
   if (logging()) log_line("{} on {}:\n{}", definition.name, info.name, explain(schedule));
 }
 
-CompiledGraph::CompiledGraph(const Graph& graph, const GraphOptions& given)
-    : options(given), definition(graph, given.name) {
+CompiledGraph::CompiledGraph(const Graph& graph, const GraphOptions& given) : options(given), definition(graph, given) {
   const auto symbol_text = [&](const Index& symbol) {
     return fmt::format("s[{}][{}]", definition.symbols[symbol.number()].input,
                        definition.symbols[symbol.number()].axis);

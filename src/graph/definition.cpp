@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/fail.hpp"
+#include "graph/epilogues.hpp"
 
 namespace warploom::graph {
 namespace {
@@ -71,8 +72,8 @@ Formulas with_sizes_unified(const Graph& graph) {
   return formulas;
 }
 
-Definition::Definition(const Graph& graph, const std::string& title)
-    : Formulas(with_sizes_unified(graph)), name(title) {
+Definition::Definition(const Graph& graph, const GraphOptions& options)
+    : Formulas(with_sizes_unified(graph)), name(options.name) {
   std::map<std::int64_t, int> numbers;
   for (int input = 0; input < std::ssize(inputs); ++input) {
     for (int axis = 0; axis < inputs[input].value.rank(); ++axis) {
@@ -100,6 +101,8 @@ Definition::Definition(const Graph& graph, const std::string& title)
     const Index count = product(shape_of(x));
     if (seen.insert({count.hash(), 0}).second) element_counts.push_back(count);
   }
+  const std::vector<Expr> fused = fuse_products(values_of(outputs), options.batch_invariant);
+  for (std::size_t i = 0; i < outputs.size(); ++i) outputs[i].value = fused[i];
 }
 
 Dims evaluate(const Indices& shape, const std::int64_t* symbols) {

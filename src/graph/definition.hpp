@@ -16,9 +16,9 @@ std::vector<Expr> values_of(std::span<const Named> named);
 /// The graph's formulas, with one symbol for each set of dynamic sizes that have to be equal.
 Formulas with_sizes_unified(const Graph& graph);
 
-/// A graph as it runs. Its symbols are numbered from zero, and it has no custom nodes.
+/// A graph as it runs. Its symbols are numbered from zero, it has no custom nodes, and products have their epilogues.
 struct Definition : Formulas {
-  Definition(const Graph& graph, const std::string& title);
+  Definition(const Graph& graph, const GraphOptions& options);
 
   std::string name;
   struct Axis {

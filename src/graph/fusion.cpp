@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "graph/external.hpp"
 #include "graph/spaces.hpp"
 
 namespace warploom::graph {
@@ -48,12 +49,20 @@ class Fuser {
                                                        [&] { return Index::symbol(schedule_.symbols++); });
     schedule_.formulas = outputs;
     cuts_ = choose_cuts(outputs);
+    nodes_ = nodes_under(outputs);
+    for (int own = buffer; const Expr& output : outputs) {
+      const Layout& layout = layouts[own++];
+      if (output.node().external && (layout == Layout{} || !output.node().external->merges_rows(output)))
+        written_directly_.emplace(&output.node(), own - 1);
+    }
     for (const Expr& output : outputs) {
-      if (output.node().external && !homes_.contains(&output.node())) {
-        call(output, buffer++);
+      if (const auto direct = written_directly_.find(&output.node());
+          direct != written_directly_.end() && direct->second == buffer) {
+        store(output);
       } else {
-        write({output, buffer++, coordinates_for(output.rank())});
+        write({output, buffer, coordinates_for(output.rank())});
       }
+      ++buffer;
     }
   }
 
@@ -79,9 +88,9 @@ class Fuser {
   void store(const Expr& x) {
     const Expr::Node& node = x.node();
     if (homes_.contains(&node)) return;
+    if (node.external) return call(x);
     const DType unrounded = node.type == Expr::Type::real ? f32 : node.type == Expr::Type::integer ? i32 : boolean;
     const int buffer = add_temporary(x, node.exact ? x.dtype() : unrounded);
-    if (node.external) return call(x, buffer);
     const int stage = write({x, buffer, coordinates_for(x.rank()), &node});
     homes_[&node] = {buffer, stage};
     if (node.kind != NodeKind::partial) return;
@@ -186,10 +195,15 @@ class Fuser {
     return best;
   }
 
-  void call(const Expr& x, int buffer) {
-    ExternalCall call{&x.node(), view_of(buffer, x, coordinates_for(x.rank()))};
+  void call(const Expr& x) {
+    ExternalCall call{&x.node()};
     for (const Expr& operand : x.node().operands) call.operands.push_back(strided(operand));
-    homes_[&x.node()] = {buffer, stage_count()};
+    for (const Expr& result : results_with(x, nodes_)) {
+      const auto direct = written_directly_.find(&result.node());
+      const int buffer = direct != written_directly_.end() ? direct->second : add_temporary(result, result.dtype());
+      call.results.push_back(view_of(buffer, result, coordinates_for(result.rank())));
+      homes_[&result.node()] = {buffer, stage_count()};
+    }
     schedule_.stages.emplace_back(std::move(call));
   }
 
@@ -199,9 +213,11 @@ class Fuser {
     Indices place = coordinates_for(x.rank());
     for (; base->node().kind == NodeKind::view && !cuts_.contains(&base->node()); base = base->node().operands.data())
       place = at(base->node().source, place);
-    if (base->node().external) store(*base);
+    // Several calls may read it, in different views.
+    if (base->node().external || (x.node().exact && base->node().kind == NodeKind::pointwise)) store(*base);
     const auto home = homes_.find(&base->node());
-    if (x.node().exact && home != homes_.end() && is_linear(schedule_.buffers[home->second.buffer].offset(place)))
+    if ((x.node().exact || x.node().kind == NodeKind::variable) && home != homes_.end() &&
+        is_linear(schedule_.buffers[home->second.buffer].offset(place)))
       return view_of(home->second.buffer, x, place);
     const int buffer = add_temporary(x, x.dtype());
     write({x, buffer, coordinates_for(x.rank())});
@@ -221,6 +237,8 @@ class Fuser {
 
   Schedule schedule_;
   MemoryOrders orders_;
+  std::vector<Expr> nodes_;
+  std::map<const Expr::Node*, int> written_directly_;  ///< The output buffers that external calls write.
   std::set<const Expr::Node*> cuts_;
   std::map<const Expr::Node*, Home> homes_;
   std::map<int, std::vector<Sink>> sinks_;

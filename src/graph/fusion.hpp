@@ -16,8 +16,7 @@ struct View {
 
 struct ExternalCall {
   const Expr::Node* node;
-  View result;
-  std::vector<View> operands;
+  std::vector<View> results, operands;
 };
 
 using Stage = std::variant<Program, ExternalCall>;

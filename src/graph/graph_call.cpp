@@ -136,7 +136,7 @@ void GraphCall::prepare(bool planning, bool many) {
     } else {
       const auto& call = std::get<ExternalCall>(variant_->schedule.stages[stage]);
       external_bytes_ =
-          std::max(external_bytes_, call.node->external->workspace_size(view(call.result), operands(call)));
+          std::max(external_bytes_, call.node->external->workspace_size(views(call.results), views(call.operands)));
     }
   }
   plan_workspace();
@@ -168,15 +168,17 @@ void GraphCall::set_workspace(void* memory) {
 
 Tensor GraphCall::view(const View& view) const {
   const Buffer& buffer = variant_->schedule.buffers[view.buffer];
+  if (view.buffer < std::ssize(graph_.ports) && graph_.ports[view.buffer].is_scalar)
+    return {&symbols_[buffer.symbol], buffer.dtype, {}};
   const std::int64_t address = symbols_[buffer.symbol] + view.offset.evaluate(symbols_.data()) * size_of(buffer.dtype);
   return {reinterpret_cast<void*>(address), buffer.dtype, evaluate(view.shape, symbols_.data()),
           evaluate(view.strides, symbols_.data()), device_};
 }
 
-std::vector<Tensor> GraphCall::operands(const ExternalCall& call) const {
+std::vector<Tensor> GraphCall::views(const std::vector<View>& all) const {
   std::vector<Tensor> tensors;
-  tensors.reserve(call.operands.size());
-  for (const View& operand : call.operands) tensors.push_back(view(operand));
+  tensors.reserve(all.size());
+  for (const View& one : all) tensors.push_back(view(one));
   return tensors;
 }
 
@@ -187,7 +189,7 @@ void GraphCall::launch(std::span<GraphCall> calls, Stream stream) {
     launches.clear();
     for (GraphCall& call : calls) {
       if (const auto* external = std::get_if<ExternalCall>(&variant.schedule.stages[stage])) {
-        external->node->external->run(call.view(external->result), call.operands(*external),
+        external->node->external->run(call.views(external->results), call.views(external->operands),
                                       {call.workspace_, call.external_bytes_}, stream);
       } else if (call.launches_[stage].compiled != nullptr) {
         launches.push_back(call.launches_[stage]);

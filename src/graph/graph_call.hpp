@@ -29,7 +29,7 @@ class GraphCall {
   bool check_overlaps(std::span<const Layout> layouts, bool planning) const;
   void plan_workspace();
   Tensor view(const View& view) const;
-  std::vector<Tensor> operands(const ExternalCall& call) const;
+  std::vector<Tensor> views(const std::vector<View>& all) const;
 
   const CompiledGraph& graph_;
   std::vector<const Binding*> bindings_;  ///< For each port.

@@ -91,16 +91,22 @@ double value_at(const Expr::Node& node, const std::vector<Array>& operands, Plac
   }
 }
 
+std::vector<Array> call_external(std::span<const Expr> results, const std::vector<Array>& operands,
+                                 const std::int64_t* symbols) {
+  const Expr::Node& node = results[0].node();
+  std::vector<Array> typed, written;
+  typed.reserve(operands.size());
+  for (std::size_t i = 0; i < operands.size(); ++i) typed.push_back(converted(operands[i], node.operands[i].dtype()));
+  for (const Expr& result : results) written.emplace_back(result.dtype(), evaluate(shape_of(result), symbols));
+  node.external->run(std::vector<Tensor>(written.begin(), written.end()),
+                     std::vector<Tensor>(typed.begin(), typed.end()), {}, {});
+  for (Array& result : written) result = converted(result, f64);
+  return written;
+}
+
 Array compute(const Expr& x, const std::vector<Array>& operands, const std::int64_t* symbols) {
   const Expr::Node& node = x.node();
   const Dims shape = evaluate(node.shape, symbols);
-  if (node.external) {
-    std::vector<Array> typed;
-    for (std::size_t i = 0; i < operands.size(); ++i) typed.push_back(converted(operands[i], node.operands[i].dtype()));
-    const Array result(x.dtype(), shape);
-    node.external->run(result, std::vector<Tensor>(typed.begin(), typed.end()), {}, {});
-    return converted(result, f64);
-  }
   Array result(f64, shape);
   for_each_place(shape, [&](std::int64_t number, const Place& place) {
     static_cast<double*>(result.data())[number] = value_at(node, operands, place, symbols);
@@ -132,7 +138,13 @@ void run_reference(const Definition& definition, std::span<const Binding* const>
       operands.push_back(values.at(&operand.node()));
       if (--uses[&operand.node()] == 0) values.erase(&operand.node());
     }
-    values[&x.node()] = compute(x, operands, symbols);
+    if (!x.node().external) {
+      values[&x.node()] = compute(x, operands, symbols);
+    } else if (!values.contains(&x.node())) {
+      const std::vector<Expr> results = results_with(x, nodes);
+      const std::vector<Array> arrays = call_external(results, operands, symbols);
+      for (std::size_t i = 0; i < results.size(); ++i) values[&results[i].node()] = arrays[i];
+    }
   }
   for (std::size_t i = 0; i < outputs.size(); ++i)
     copy(*bindings[definition.inputs.size() + i]->tensor, values.at(&outputs[i].node()));

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "graph/external.hpp"
 #include "graph/fusion.hpp"
 
 namespace warploom::graph {
@@ -14,7 +15,7 @@ std::vector<int> sorted_once(std::vector<int> buffers) {
 }
 
 std::string describe(const Stage& stage) {
-  if (const auto* call = std::get_if<ExternalCall>(&stage)) return call->node->name;
+  if (const auto* call = std::get_if<ExternalCall>(&stage)) return call->node->external->describe(*call->node);
   const auto& program = std::get<Program>(stage);
   std::vector<std::string> parts;
   for (const Step& step : program.steps) {
@@ -59,9 +60,12 @@ std::vector<int> buffers_read(const Stage& stage) {
 }
 
 std::vector<int> buffers_written(const Stage& stage) {
-  if (const auto* call = std::get_if<ExternalCall>(&stage)) return {call->result.buffer};
   std::vector<int> buffers;
-  for (const Store& store : std::get<Program>(stage).stores) buffers.push_back(store.access.buffer);
+  if (const auto* call = std::get_if<ExternalCall>(&stage)) {
+    for (const View& view : call->results) buffers.push_back(view.buffer);
+  } else {
+    for (const Store& store : std::get<Program>(stage).stores) buffers.push_back(store.access.buffer);
+  }
   return sorted_once(buffers);
 }
 
@@ -70,9 +74,15 @@ bool may_overwrite(const Schedule& schedule, int output, int input) {
   for (const Stage& stage : schedule.stages) {
     const bool reads = std::ranges::count(buffers_read(stage), input) != 0,
                writes = std::ranges::count(buffers_written(stage), output) != 0;
-    if (reads && (written || (writes && !std::holds_alternative<Program>(stage)))) return false;
+    if (reads && written) return false;
     written |= writes;
     if (!reads || !writes) continue;
+    if (const auto* call = std::get_if<ExternalCall>(&stage)) {
+      for (std::size_t i = 0; i < call->operands.size(); ++i) {
+        if (call->operands[i].buffer == input && !call->node->external->reads_in_place(i)) return false;
+      }
+      continue;
+    }
     // Each thread must overwrite just what it alone has read.
     const auto& program = std::get<Program>(stage);
     const Buffer &from = schedule.buffers[input], &to = schedule.buffers[output];

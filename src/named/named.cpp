@@ -4,6 +4,7 @@
 #include "core/fail.hpp"
 #include "named/recipes.hpp"
 #include "runtime/once_map.hpp"
+#include "warploom/weights.hpp"
 
 namespace warploom::named {
 namespace {
@@ -32,6 +33,22 @@ Values run_recipe(const Given& given) {
       {"quantize", quantize_recipe},
       {"dequantize", dequantize_recipe},
       {"hadamard_rotate", rotation_recipe},
+      {"linear", linear_recipe},
+      {"grouped_linear", linear_recipe},
+      {"matmul", matmul_recipe},
+      {"complex_matmul", matmul_recipe},
+      {"grouped_weight_gradient", weight_gradient_recipe},
+      {"quantize_weight", quantize_weight_recipe},
+      {"import_weight", import_weight_recipe},
+      {"values_of", values_recipe},
+      {"prune",
+       [](const Given& own) {
+         return Values{{"out", prune(own["matrix"])}};
+       }},
+      {"copy",
+       [](const Given& own) {
+         return Values{{"out", own["matrix"]}};
+       }},
       {"transpose", transpose_recipe},
       {"update_scaling", update_scaling_recipe}};
   const auto found = recipes.find(given.request.operation);
@@ -51,6 +68,14 @@ void quantize_result(Values& results, const Given& given) {
 
 bool broadcasts(std::string_view name) { return name == "weight" || name == "bias" || name == "mask"; }
 
+/// Whether a size of one is compiled in, so that it broadcasts. Among factors, only batch axes do.
+bool keeps_one(const Request& request, const Binding& input, int axis) {
+  if (input.tensor->size(axis) != 1) return false;
+  if (!request.product || input.name == "bias") return broadcasts(input.name);
+  const int matrix_axes = request.operation == "complex_matmul" ? 3 : 2;
+  return request.operation.ends_with("matmul") && axis < input.tensor->rank() - matrix_axes;
+}
+
 template <class T>
 void append(std::string& key, const T& value) {
   key.append(reinterpret_cast<const char*>(&value), sizeof value);
@@ -67,11 +92,20 @@ void write_key(std::string& key, const Request& request, Bindings inputs, std::s
             byte(how->round_scales_up)};
     append(key, how->min_amax);
   }
+  if (const std::optional<ProductRequest>& product = request.product) {
+    for (const FactorFormat& format : {product->x, product->weight})
+      append(key, std::array{format.block_rows, format.block_columns,
+                             2 * static_cast<int>(format.packing) + (format.tiled_scales ? 1 : 0)});
+    const ProductOptions& options = product->options;
+    key += {byte(options.dtype ? static_cast<int>(*options.dtype) : -1), byte(options.tf32),
+            byte(options.fast_accumulation)};
+    append(key, product->top_k);
+  }
   for (const Binding& input : inputs) {
     key += input.name;
     int ones = 0;
-    for (int axis = 0; input.tensor && broadcasts(input.name) && axis < input.tensor->rank(); ++axis)
-      ones |= input.tensor->size(axis) == 1 ? 1 << axis : 0;
+    for (int axis = 0; input.tensor && axis < input.tensor->rank(); ++axis)
+      ones |= keeps_one(request, input, axis) ? 1 << axis : 0;
     key += {byte(input.tensor ? static_cast<int>(input.tensor->dtype()) : -1),
             byte(input.tensor ? input.tensor->rank() : 0), byte(ones)};
   }
@@ -84,7 +118,7 @@ Prepared build(const Request& request, Bindings inputs, std::span<const Wanted> 
   for (const Binding& input : inputs) {
     const std::string name(input.name);
     Dims shape = input.tensor.value_or(Tensor()).shape();
-    for (int axis = 0; axis < shape.size(); ++axis) shape[axis] = shape[axis] == 1 && broadcasts(name) ? 1 : dynamic;
+    for (int axis = 0; axis < shape.size(); ++axis) shape[axis] = keeps_one(request, input, axis) ? 1 : dynamic;
     values.emplace(name, input.tensor ? graph.input(name, input.tensor->dtype(), shape) : graph.scalar(name));
   }
   const std::vector<Expr> results = formulas(request, values, wanted);
@@ -139,7 +173,7 @@ std::vector<Expr> formulas(const Request& request, const Values& inputs, std::sp
   Values widened = inputs;
   const auto main = std::ranges::find(wanted, "out", &Wanted::name);
   for (auto& [name, value] : widened) {
-    const bool leads = (name == "x" || name == "y") && !inputs.contains("residual");
+    const bool leads = (name == "x" || name == "y") && !inputs.contains("residual") && !request.product;
     if (leads && main != wanted.end() && main->dtype >= f32 && is_floating(value.dtype())) value = widen(value);
   }
   const Given given{request, widened};
@@ -162,6 +196,7 @@ std::vector<Expr> formulas(const Request& request, const Values& inputs, std::sp
   }
   return chosen;
 } catch (const Error& error) {
+  if (std::string_view(error.what()).starts_with(fmt::format("{}: ", request.operation))) throw;
   fail(error.kind(), "{}: {}", request.operation, error.what());
 }
 

@@ -5,17 +5,25 @@
 #include <map>
 
 #include "warploom/graph.hpp"
-#include "warploom/quantize.hpp"
+#include "warploom/matmul.hpp"
 
 namespace warploom::named {
+
+/// The options of a product, or of what makes its weights.
+struct ProductRequest {
+  FactorFormat x{}, weight{};
+  ProductOptions options{};
+  int top_k = 1;
+};
 
 /// An operation and its options. Which optional inputs it has shows in those that are given.
 struct Request {
   std::string_view operation;
-  int variant = 0;    ///< The activation, the format of a scale, or for softmax whether it is causal.
+  int variant = 0;    ///< The activation, the format of a scale or a checkpoint, or whether softmax is causal.
   bool flag = false;  ///< Zero-centred, gated, log or most recent.
   bool batch_invariant = false;
   std::optional<Quantization> quantization{};  ///< Of the result, or for `dequantize` of the input.
+  std::optional<ProductRequest> product{};
 };
 
 struct Wanted {

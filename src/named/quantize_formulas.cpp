@@ -210,14 +210,38 @@ Expr dequantize(const Quantized<Expr>& x) {
            name_of(code_type(x.how.format)), name_of(scale_type));
   }
   if (nvfp4 && !x.tensor_scale) reject("NVFP4 needs its tensor_scale");
-  const Expr codes = nvfp4 ? e2m1_value(unpack_fields(x.data, 4, matrix_shape(shape_of(x.data))[1] * 2)) : x.data;
-  const Indices shape = matrix_shape(shape_of(codes));
-  Expr scales = scheme.rows == 0      ? named::single(x.scales)
-                : scheme.columns == 0 ? broadcast_to(x.scales, {shape[0], 1})
-                                      : x.scales;
-  if (!scheme.floats && scheme.tiled_scales) scales = from_tiles(scales, shape[0], blocks_in(shape[1], scheme.columns));
-  const Expr values = widen(reshape_to(codes, shape)) * scheme.spread(stop_gradient(scales), shape);
-  return reshape_to(nvfp4 ? values * stop_gradient(named::single(*x.tensor_scale)) : values, shape_of(codes));
+  return values_of(x);
+}
+
+FactorFormat factor_format(const Quantization& how) {
+  const Scheme scheme(how);
+  return {how.format == QuantizedFormat::nvfp4 ? Packing::e2m1 : Packing::none, scheme.floats ? scheme.rows : 1,
+          scheme.columns, !scheme.floats && scheme.tiled_scales};
+}
+
+Expr values_of(const Factor<Expr>& x) {
+  const FactorFormat& format = x.format;
+  Expr codes =
+      format.packing == Packing::none ? x.data : unpack_fields(x.data, 4, matrix_shape(shape_of(x.data))[1] * 2);
+  if (format.packing == Packing::e2m1) codes = e2m1_value(codes);
+  if (format.packing == Packing::int4) codes = (codes ^ 8) - 8;
+  if (format.packing == Packing::uint4 && !x.zeros) codes = codes - 8;
+  const bool per_matrix = x.scales && x.scales->rank() > 2;
+  const Indices shape = per_matrix ? shape_of(codes) : matrix_shape(shape_of(codes));
+  const auto spread = [&](Expr blocks) {
+    if (format.block_rows == 0 && format.block_columns == 0 && !per_matrix) return named::only_element(blocks);
+    Indices lines = shape;
+    if (format.block_rows == 0) lines.end()[-2] = 1;
+    if (format.block_columns == 0) lines.back() = 1;
+    const int rows = std::max(format.block_rows, 1), columns = std::max(format.block_columns, 1);
+    if (format.tiled_scales) blocks = from_tiles(blocks, blocks_in(lines[0], rows), blocks_in(lines[1], columns));
+    return rows == 1 && columns == 1 ? broadcast_to(blocks, lines)
+                                     : expand_blocks(blocks, last_blocks(blocks, rows, columns), lines);
+  };
+  Expr values = widen(reshape_to(codes, shape));
+  if (x.zeros) values = values - spread(*x.zeros);
+  if (x.scales) values = values * stop_gradient(spread(*x.scales));
+  return reshape_to(x.tensor_scale ? values * stop_gradient(named::single(*x.tensor_scale)) : values, shape_of(codes));
 }
 
 named::Values named::dequantize_recipe(const Given& given) {

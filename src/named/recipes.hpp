@@ -26,6 +26,13 @@ Values activation_recipe(const Given& given);
 Values activation_backward_recipe(const Given& given);
 Values dequantize_recipe(const Given& given);
 Values update_scaling_recipe(const Given& given);
+/// Its variant is zero, or one more than the activation.
+Values linear_recipe(const Given& given);
+Values matmul_recipe(const Given& given);
+Values weight_gradient_recipe(const Given& given);
+Values quantize_weight_recipe(const Given& given);
+Values import_weight_recipe(const Given& given);
+Values values_recipe(const Given& given);
 
 /// A tensor that holds one element, as a scalar.
 Expr only_element(const Expr& x);

@@ -1,5 +1,6 @@
 #include "plan/built_plan.hpp"
 
+#include <algorithm>
 #include <future>
 
 #include "core/fail.hpp"
@@ -38,7 +39,7 @@ BuiltPlan::BuiltPlan(const Operation& operation, const PlanOptions& options)
   Stopwatch stopwatch;
   const auto finish_stage = [&](const char* stage) { stage_times_.push_back({stage, stopwatch.lap()}); };
   if (options.target == 0) gpu_ = &Gpu::of(device_);
-  const GpuInfo gpu = gpu_ != nullptr ? gpu_->info() : typical_gpu(options.target);
+  const GpuInfo gpu = within_limits(gpu_ != nullptr ? gpu_->info() : typical_gpu(options.target), options);
   finish_stage("open the GPU");
   configure(operation, gpu, options);
   finish_stage("choose an engine");
@@ -53,25 +54,40 @@ BuiltPlan::BuiltPlan(const Operation& operation, const PlanOptions& options)
   finish_stage("load kernels");
 }
 
+bool BuiltPlan::configure(const Operation& operation, const GpuInfo& gpu, const Engine& engine, const Config& config,
+                          std::size_t max_workspace) {
+  engine_ = engine.name();
+  Knobs knobs(engine_, config);
+  launcher_ = engine.configure(operation, gpu, knobs);
+  config_ = knobs.finish();
+  knobs_ = knobs.ranges();
+  library_ = engine.library();
+  return workspace_size(operation) <= max_workspace;
+}
+
 void BuiltPlan::configure(const Operation& operation, const GpuInfo& gpu, const PlanOptions& options) {
   const Family& family = operation.family();
+  std::vector<const Engine*> engines(family.engines.begin(), family.engines.end());
+  std::ranges::stable_partition(engines,
+                                [&](const Engine* engine) { return engine->suits(operation.size_class(gpu)); });
+  const bool is_free = options.engine.empty() && options.config.empty();
   std::vector<std::string> objections;
-  for (const Engine* engine : family.engines) {
-    const bool wanted =
-        options.engine.empty() ? engine->suits(operation.size_class()) : options.engine == engine->name();
-    if (const auto objection = wanted                   ? engine->objection(operation, gpu)
-                               : options.engine.empty() ? "slower at these sizes"
-                                                        : "not asked for") {
-      objections.push_back(fmt::format("{}: {}", engine->name(), *objection));
-      log_line("{} ({}): passing over {}", family.name, description_, objections.back());
-      continue;
+  for (const Engine* engine : engines) {
+    std::optional<std::string> objection = options.engine.empty() || options.engine == engine->name()
+                                               ? engine->objection(operation, gpu)
+                                               : "not asked for";
+    try {
+      if (!objection && !configure(operation, gpu, *engine, options.config, options.max_workspace))
+        objection = fmt::format("needs {} bytes of workspace", workspace_size(operation));
+    } catch (const Error& error) {
+      // An engine's own choices fail only under a limit, which another engine may meet.
+      if (!is_free || error.kind() != ErrorKind::invalid_argument) throw;
+      objection = error.what();
     }
-    engine_ = engine->name();
-    Knobs knobs(engine_, options.config);
-    launcher_ = engine->configure(operation, gpu, knobs);
-    config_ = knobs.finish();
-    log_line("{} ({}) on {}: {}", family.name, description_, gpu.name, plan_text(engine_, config_));
-    return;
+    if (!objection)
+      return log_line("{} ({}) on {}: {}", family.name, description_, gpu.name, plan_text(engine_, config_));
+    objections.push_back(fmt::format("{}: {}", engine->name(), *objection));
+    log_line("{} ({}): passing over {}", family.name, description_, objections.back());
   }
   reject("{}: no engine{} runs this call on {} ({})", family.name,
          options.engine.empty() ? "" : fmt::format(" named '{}'", options.engine), gpu.name,
@@ -104,10 +120,32 @@ void BuiltPlan::run(const Operation& operation, Workspace workspace, Stream stre
   launcher_->launch(operation, kernels_, workspace.data, stream.handle);
 }
 
-void BuiltPlan::run_eagerly(const Operation& operation, Stream stream) const {
+void BuiltPlan::run_eagerly(const Operation& operation, Stream stream, Workspace workspace) const {
   const ContextScope scope(*gpu_);
-  const Scratch scratch(launcher_->workspace_size(operation), device_, stream);
-  launcher_->launch(operation, kernels_, scratch.data(), stream.handle);
+  const std::size_t needed = launcher_->workspace_size(operation);
+  const Scratch scratch(needed <= workspace.bytes ? 0 : needed, device_, stream);
+  launcher_->launch(operation, kernels_, needed <= workspace.bytes ? workspace.data : scratch.data(), stream.handle);
+}
+
+Candidate BuiltPlan::summary(const Operation& operation) const {
+  const ContextScope scope(*gpu_);
+  return {.plan = plan_text(engine_, config_),
+          .knobs = knobs_,
+          .kernels = kernel_infos_,
+          .workspace_size = workspace_size(operation),
+          .library = library_,
+          .details = launcher_->details(operation)};
+}
+
+GpuInfo within_limits(GpuInfo gpu, const PlanOptions& options) {
+  if (options.max_multiprocessors < 0 || options.max_multiprocessors == 1 || options.max_shared_bytes < 0) {
+    reject("max_multiprocessors is {} and max_shared_bytes is {}; expected at least 2 and 1, or zero for no limit",
+           options.max_multiprocessors, options.max_shared_bytes);
+  }
+  if (options.max_multiprocessors > 0) gpu.multiprocessors = std::min(gpu.multiprocessors, options.max_multiprocessors);
+  if (options.max_shared_bytes > 0)
+    gpu.shared_bytes_per_block = std::min(gpu.shared_bytes_per_block, options.max_shared_bytes);
+  return gpu;
 }
 
 Plan::Plan(const Operation& operation, const PlanOptions& options)
@@ -116,6 +154,7 @@ Plan::Plan(const Operation& operation, const PlanOptions& options)
 
 std::string_view Plan::engine() const { return built_->engine_; }
 const Config& Plan::config() const { return built_->config_; }
+std::span<const Knob> Plan::knobs() const { return built_->knobs_; }
 std::span<const KernelInfo> Plan::kernels() const { return built_->kernel_infos_; }
 std::span<const StageTime> Plan::stage_times() const { return built_->stage_times_; }
 std::string Plan::to_string() const { return plan_text(engine(), config()); }

@@ -3,6 +3,7 @@
 #include "plan/engine.hpp"
 #include "warploom/plan.hpp"
 #include "warploom/stream.hpp"
+#include "warploom/tuning.hpp"
 
 namespace warploom {
 
@@ -14,19 +15,27 @@ class BuiltPlan {
   std::size_t workspace_size(const Operation& operation) const;
   /// Checks that the plan and the workspace fit `operation`, and runs it.
   void run(const Operation& operation, Workspace workspace, Stream stream) const;
-  /// Runs an operation with the planned signature, taking scratch memory from the stream's allocator.
-  void run_eagerly(const Operation& operation, Stream stream) const;
+  /// Runs an operation with the planned signature, taking any memory that it lacks from the stream's allocator.
+  void run_eagerly(const Operation& operation, Stream stream, Workspace workspace = {}) const;
+
+  /// Not timed.
+  Candidate summary(const Operation& operation) const;
 
  private:
   friend class Plan;
 
   void configure(const Operation& operation, const GpuInfo& gpu, const PlanOptions& options);
+  /// Gives whether the workspace is within the limit.
+  bool configure(const Operation& operation, const GpuInfo& gpu, const Engine& engine, const Config& config,
+                 std::size_t max_workspace);
 
   Signature signature_;
   Device device_;
   std::string description_;
   std::string_view engine_ = "reference";
   Config config_;
+  std::vector<Knob> knobs_;
+  std::string library_;
   std::unique_ptr<Launcher> launcher_;  // Null on the CPU.
   const Gpu* gpu_ = nullptr;            // Null on the CPU, and when compiled for a target.
   std::vector<Kernel> kernels_;
@@ -34,8 +43,23 @@ class BuiltPlan {
   std::vector<StageTime> stage_times_;
 };
 
-/// The plan for the signature of a GPU operation, which the first such call makes. Later calls take no lock.
+/// A GPU as engines are to see it.
+GpuInfo within_limits(GpuInfo gpu, const PlanOptions& options);
+
+/// The plan that a scope, the tuning store or the heuristic gives a GPU operation. The first such call makes it, and
+/// later ones take no lock.
 const BuiltPlan& eager_plan(const Operation& operation);
-void run_eagerly(const Operation& operation, Stream stream);
+
+/// One copy of equal options with equal tags, which lasts as long as the process.
+const PlanOptions* interned(const PlanOptions& options, std::string_view tag);
+
+/// The workspace that `run_eagerly` would use.
+std::size_t eager_workspace_size(const Operation& operation);
+
+/// Takes scratch memory from the stream's allocator unless `workspace` is enough.
+void run_eagerly(const Operation& operation, Stream stream, Workspace workspace = {});
+
+/// If set, sees each of this thread's GPU operations before it runs.
+extern thread_local const std::function<void(const Operation&, Stream)>* operation_observer;
 
 }  // namespace warploom

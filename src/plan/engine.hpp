@@ -23,11 +23,13 @@ class Knobs {
   void require(bool condition, std::string_view reason) const;
   /// Every knob's value. Refuses a requested knob that the engine never asked for.
   Config finish() const;
+  const std::vector<Knob>& ranges() const { return ranges_; }
 
  private:
   std::string_view engine_;
   const Config& requested_;
   Config chosen_;
+  std::vector<Knob> ranges_;
 };
 
 /// The form that `PlanOptions::parse` reads.
@@ -43,9 +45,11 @@ class Launcher {
   /// `kernels` are the `sources`, loaded.
   virtual void launch(const Operation& operation, std::span<const Kernel> kernels, void* workspace,
                       cuda::Stream stream) const = 0;
+  /// See `Candidate::details`.
+  virtual Config details(const Operation& /*operation*/) const { return {}; }
 };
 
-/// One way to run a family on a GPU. It decides from the operation's signature alone.
+/// One way to run a family on a GPU. It decides from the operation's signature and size class alone.
 class Engine {
  public:
   virtual ~Engine() = default;
@@ -56,6 +60,11 @@ class Engine {
   /// Why this engine cannot run the call, if it cannot.
   virtual std::optional<std::string> objection(const Operation& operation, const GpuInfo& gpu) const = 0;
   virtual std::unique_ptr<Launcher> configure(const Operation& operation, const GpuInfo& gpu, Knobs& knobs) const = 0;
+  /// What the tuner tries besides the engine's own choices, which are `usual`. By default it turns one knob at a time.
+  virtual std::vector<Config> alternatives(const Operation& operation, const GpuInfo& gpu,
+                                           std::span<const Knob> usual) const;
+  /// See `Candidate::library`.
+  virtual std::string library() const { return {}; }
 };
 
 }  // namespace warploom

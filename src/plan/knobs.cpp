@@ -13,6 +13,7 @@ int Knobs::choose(std::string_view name, int preferred, int low, int high, int s
       reject("engine {}: {} is {}; expected {} to {} in steps of {}", engine_, name, value, low, high, step);
     }
   }
+  ranges_.push_back({std::string(name), value, low, high, step});
   return chosen_[std::string(name)] = value;
 }
 
@@ -27,6 +28,18 @@ Config Knobs::finish() const {
     }
   }
   return chosen_;
+}
+
+std::vector<Config> Engine::alternatives(const Operation& /*operation*/, const GpuInfo& /*gpu*/,
+                                         std::span<const Knob> usual) const {
+  std::vector<Config> configs;
+  for (const Knob& knob : usual) {
+    for (const int steps : {-3, -2, -1, 1, 2, 3}) {
+      const int value = knob.value + steps * knob.step;
+      if (value >= knob.low && value <= knob.high) configs.push_back({{knob.name, value}});
+    }
+  }
+  return configs;
 }
 
 std::string plan_text(std::string_view engine, const Config& config) {

@@ -2,10 +2,12 @@
 
 #include <array>
 #include <cstring>
+#include <optional>
 #include <span>
 #include <type_traits>
+#include <vector>
 
-#include "warploom/tensor.hpp"
+#include "warploom/system.hpp"
 
 namespace warploom {
 
@@ -23,7 +25,7 @@ class Signature {
   }
 
   std::string_view bytes() const { return {bytes_.data(), bytes_.size()}; }
-  friend bool operator==(const Signature&, const Signature&) = default;
+  friend auto operator<=>(const Signature&, const Signature&) = default;
 
  private:
   std::array<char, 96> bytes_{};
@@ -35,6 +37,13 @@ struct Family {
   std::span<const Engine* const> engines;  ///< In order of preference.
 };
 
+/// Where a call stands in the tuning store. A result holds for nearby `rows`, and for exactly the `others`.
+struct TuningSizes {
+  std::int64_t rows;
+  std::array<std::int64_t, 4> others;
+  friend auto operator<=>(const TuningSizes&, const TuningSizes&) = default;
+};
+
 /// One call whose arguments have been checked.
 class Operation {
  public:
@@ -44,13 +53,21 @@ class Operation {
   virtual Device device() const = 0;
   virtual Signature signature() const = 0;
   /// Calls of different size classes favour different engines, though a plan made for one runs them all.
-  virtual int size_class() const { return 0; }
+  virtual int size_class(const GpuInfo& /*gpu*/) const { return 0; }
   /// The signature in words, for logs and errors.
   virtual std::string describe() const = 0;
   /// Whether there is nothing to write.
   virtual bool empty() const = 0;
   /// Computes the result from CPU tensors.
   virtual void run_reference() const = 0;
+
+  /// Nothing, if the call is not to be tuned, or to use what was.
+  virtual std::optional<TuningSizes> tuning_sizes() const { return std::nullopt; }
+  /// The part of the signature that a tuning result is kept under.
+  virtual std::string describe_for_tuning() const { return describe(); }
+  /// What every engine writes alike. Each has up to four axes.
+  virtual std::vector<Tensor> results() const { return {}; }
+  virtual bool reads_results() const { return false; }
 };
 
 }  // namespace warploom

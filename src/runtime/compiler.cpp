@@ -32,13 +32,9 @@ fs::path find_nvrtc() {
   // A driver loads code from its own major version and older ones.
   int driver_version = 13000;
   if (gpu_count() > 0) driver().version(&driver_version);
-  const auto directories = library_directories();
-  for (int major = driver_version / 1000; major >= 12; --major) {
-    for (const fs::path& directory : directories) {
-      fs::path path = directory / fmt::format("libnvrtc.so.{}", major);
-      if (fs::is_regular_file(path, ignored)) return path;
-    }
-  }
+  std::vector<std::string> names;
+  for (int major = driver_version / 1000; major >= 12; --major) names.push_back(fmt::format("libnvrtc.so.{}", major));
+  if (fs::path path = find_library(names); !path.empty()) return path;
   fail(ErrorKind::unavailable, "NVRTC (libnvrtc.so, version 12 to {}) was not found. {}", driver_version / 1000,
        kAdvice);
 }

@@ -27,7 +27,8 @@ inline constexpr int kLaunchClusterDimension = 4, kLaunchOverlapsPrevious = 6;
 inline constexpr int kCaptureThreadLocal = 1, kCaptureRelaxed = 2;
 inline constexpr unsigned kHostMapped = 2, kStreamNonBlocking = 1;
 inline constexpr int kAllocationPinned = 1, kLocationDevice = 1, kPoolReleaseThreshold = 4;
-inline constexpr int kMapU8 = 0, kMapU16 = 1, kMapU32 = 2, kMapSwizzle128 = 3, kMapPromote128 = 2;
+inline constexpr int kMapU8 = 0, kMapU16 = 1, kMapU32 = 2, kMapTf32 = 11, kMapSwizzle32 = 1, kMapSwizzle64 = 2,
+                     kMapSwizzle128 = 3, kMapPromote128 = 2;
 
 struct LaunchAttribute {
   int id;

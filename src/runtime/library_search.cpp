@@ -29,13 +29,6 @@ std::vector<std::filesystem::path> loader_directories() {
   return directories;
 }
 
-}  // namespace
-
-void add_library_directory(const std::string& directory) {
-  const std::lock_guard lock(added_mutex);
-  added_directories.emplace_back(directory);
-}
-
 std::vector<std::filesystem::path> library_directories() {
   const std::lock_guard lock(added_mutex);
   std::vector<std::filesystem::path> directories = added_directories;
@@ -48,6 +41,24 @@ std::vector<std::filesystem::path> library_directories() {
   directories.insert(directories.end(), loader.begin(), loader.end());
   directories.emplace_back("/usr/local/cuda/lib64");
   return directories;
+}
+
+}  // namespace
+
+void add_library_directory(const std::string& directory) {
+  const std::lock_guard lock(added_mutex);
+  added_directories.emplace_back(directory);
+}
+
+std::filesystem::path find_library(const std::vector<std::string>& file_names) {
+  const std::vector<std::filesystem::path> directories = library_directories();
+  std::error_code ignored;
+  for (const std::string& name : file_names) {
+    for (const std::filesystem::path& directory : directories) {
+      if (std::filesystem::is_regular_file(directory / name, ignored)) return directory / name;
+    }
+  }
+  return {};
 }
 
 }  // namespace warploom

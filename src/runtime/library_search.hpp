@@ -5,7 +5,7 @@
 
 namespace warploom {
 
-/// Folders that may hold NVIDIA's libraries, in the order in which they are tried.
-std::vector<std::filesystem::path> library_directories();
+/// The first of `file_names` that is in a folder where NVIDIA's libraries may be. Empty if none is.
+std::filesystem::path find_library(const std::vector<std::string>& file_names);
 
 }  // namespace warploom

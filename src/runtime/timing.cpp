@@ -9,20 +9,10 @@
 #include "runtime/diagnostics.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/gpu.hpp"
+#include "runtime/handles.hpp"
 
 namespace warploom {
 namespace {
-
-template <class Handle>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cuda::Result (*)(Handle)>;
-
-template <class Handle, class... Parameters>
-Owned<Handle> create(cuda::Result (*make)(Handle*, Parameters...), cuda::Result (*destroy)(Handle),
-                     std::type_identity_t<Parameters>... arguments) {
-  Handle handle = nullptr;
-  check(make(&handle, arguments...), "prepare a timing");
-  return {handle, destroy};
-}
 
 /// The first round warms up and is dropped.
 double median_of_rounds(int rounds, const std::function<double()>& round) {
@@ -67,18 +57,13 @@ double time_calls(Device device, int calls, const std::function<void(int, Stream
   const auto stream = create(api.create_stream, api.destroy_stream, cuda::kStreamNonBlocking);
   const auto graph = capture(stream.get(), [&] { call_all(stream.get()); });
   const auto executable = create(api.instantiate_graph, api.destroy_graph_exec, graph.get(), 0);
-  const auto start = create(api.create_event, api.destroy_event, 0),
-             stop = create(api.create_event, api.destroy_event, 0);
+  const GpuTimer timer;
   return median_of_rounds(7, [&] {
     // A card slows down within tens of milliseconds of heavy work; the pause gives each round the same start.
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    check(api.record_event(start.get(), stream.get()), "record an event");
-    check(api.launch_graph(executable.get(), stream.get()), "launch a graph");
-    check(api.record_event(stop.get(), stream.get()), "record an event");
-    check(api.synchronize_stream(stream.get()), "finish the timed work");
-    float milliseconds = 0;
-    check(api.elapsed_milliseconds(&milliseconds, start.get(), stop.get()), "read a timer");
-    return milliseconds * 1e3 / calls;
+    return timer.microseconds(stream.get(), [&] {
+      check(api.launch_graph(executable.get(), stream.get()), "launch a graph");
+    }) / calls;
   });
 }
 

@@ -46,3 +46,14 @@ def assert_rows_close(got, want, tolerance=None):
     error = (got.double() - want).norm(dim=-1) / want.norm(dim=-1).clamp_min(0.5)
     assert got.shape == want.shape
     assert (error <= (tolerance or TOLERANCE[got.dtype])).all(), f"worst row error {error.max()}"
+
+
+def check(ours, theirs, *inputs, roundings=1):
+    """Every result and every gradient. `roundings` counts the 16-bit values stored on the way."""
+    leaves = [[x.detach().to(dtype or x.dtype).requires_grad_() for x in inputs] for dtype in (None, torch.float64)]
+    got, want = ([*y] if isinstance(y, tuple) else [y] for y in (ours(*leaves[0]), theirs(*leaves[1])))
+    seeds = [torch.randn_like(y) for y in got]
+    got += torch.autograd.grad(got, leaves[0], seeds)
+    want += torch.autograd.grad(want, leaves[1], [seed.double() for seed in seeds])
+    for mine, exact in zip(got, want, strict=True):
+        assert_rows_close(mine, exact.detach(), 1e-5 if inputs[0].dtype == torch.float32 else roundings * 2**-7)

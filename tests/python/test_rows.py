@@ -6,26 +6,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from oracle import assert_rows_close
+from oracle import assert_rows_close, check
 from torch.nn import functional
 
 import warploom
-
-
-def check(ours, theirs, *inputs):
-    """Every result and every gradient."""
-    leaves = [[x.detach().to(dtype or x.dtype).requires_grad_() for x in inputs] for dtype in (None, torch.float64)]
-    got, want = ([*y] if isinstance(y, tuple) else [y] for y in (ours(*leaves[0]), theirs(*leaves[1])))
-    seeds = [torch.randn_like(y) for y in got]
-    got += torch.autograd.grad(got, leaves[0], seeds)
-    want += torch.autograd.grad(want, leaves[1], [seed.double() for seed in seeds])
-    for mine, exact in zip(got, want, strict=True):
-        assert_rows_close(mine, exact.detach(), 1e-5 if inputs[0].dtype == torch.float32 else 2**-7)
-
-
-@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["f32", "bf16"])
-def randn(request, device):
-    return partial(torch.randn, dtype=request.param, device=device)
 
 
 def test_layer_norm(randn):

@@ -51,6 +51,8 @@ struct Block {
   int index, rank, live_threads;
   std::array<Rendezvous, 16> named_barriers{};
   std::map<u32, Mbarrier> mbarriers{};
+  /// Copies that an mbarrier has announced, so that any warp can fence them.
+  std::vector<std::pair<u32, u32>> announced_writes{};
 
   Mbarrier& mbarrier(u32 address);
 };
@@ -116,7 +118,7 @@ struct Warp {
   std::string waiting_for;
   bool may_touch_global = true;
 
-  AsyncGroups copies, products;
+  AsyncGroups copies, products, stores;
   std::vector<int> product_of_register;  ///< The group that writes each register last.
   std::vector<std::pair<u32, u32>> unfenced_writes;
 

@@ -14,11 +14,11 @@ u32 TensorMap::box_bytes() const {
   return bytes;
 }
 
-void TensorMap::gather(std::span<const int> origin, u8* out) const {
+template <class Visit>
+void TensorMap::for_each_row(std::span<const int> origin, const Visit& visit) const {
   const u32 row_bytes = box[0] * element_bytes;
   const i64 begin = std::max(origin[0], 0), end = std::min<i64>(origin[0] + box[0], static_cast<i64>(sizes[0]));
-  std::memset(out, 0, box_bytes());
-  for (u32 row = 0; row < box_bytes() / row_bytes; ++row, out += row_bytes) {
+  for (u32 row = 0; row < box_bytes() / row_bytes; ++row) {
     u64 source = address + begin * element_bytes;
     bool inside = begin < end;
     for (u32 axis = 1, rest = row; axis < rank; rest /= box[axis++]) {
@@ -28,14 +28,24 @@ void TensorMap::gather(std::span<const int> origin, u8* out) const {
     }
     if (!inside) continue;
     const std::size_t bytes = (end - begin) * element_bytes;
-    std::memcpy(out + (begin - origin[0]) * element_bytes, global_memory().checked(source, bytes, element_bytes),
-                bytes);
+    visit(row * row_bytes + (begin - origin[0]) * element_bytes, global_memory().checked(source, bytes, element_bytes),
+          bytes);
   }
+}
+
+void TensorMap::gather(std::span<const int> origin, u8* out) const {
+  std::memset(out, 0, box_bytes());
+  for_each_row(origin,
+               [&](i64 offset, const u8* memory, std::size_t bytes) { std::memcpy(out + offset, memory, bytes); });
+}
+
+void TensorMap::scatter(std::span<const int> origin, const u8* in) const {
+  for_each_row(origin, [&](i64 offset, u8* memory, std::size_t bytes) { std::memcpy(memory, in + offset, bytes); });
 }
 
 void encode_tensor_map(void* out, int type, u32 rank, const void* address, const u64* sizes, const u64* strides,
                        const u32* box, const u32* steps, int interleave, int swizzle, int promotion, int fill) {
-  constexpr std::array<u8, 10> kElementBytes{1, 2, 4, 4, 8, 8, 2, 4, 8, 2};
+  constexpr std::array<u8, 12> kElementBytes{1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4};
   require(type >= 0 && type < std::ssize(kElementBytes), "tensor map: unknown element type {}", type);
   require(interleave == 0 && fill == 0, "tensor map: interleaving and NaN fill are not simulated");
   require(swizzle >= 0 && swizzle <= 3 && promotion >= 0 && promotion <= 3, "tensor map: unknown swizzle or promotion");

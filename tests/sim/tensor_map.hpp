@@ -21,6 +21,12 @@ struct TensorMap {
   u32 box_bytes() const;
   /// Reads the box at `origin` in the order in which it lies in shared memory before the swizzle.
   void gather(std::span<const int> origin, u8* out) const;
+  void scatter(std::span<const int> origin, const u8* in) const;
+
+ private:
+  /// Calls `visit(offset in the box, global memory, bytes)` for the part of each row that is inside the tensor.
+  template <class Visit>
+  void for_each_row(std::span<const int> origin, const Visit& visit) const;
 };
 static_assert(sizeof(TensorMap) <= 128);
 

@@ -27,6 +27,8 @@ std::optional<Type> Type::named(std::string_view name) {
                                                       {"f16x2", {f16, 16, 2}},
                                                       {"bf16", {bf16, 16}},
                                                       {"bf16x2", {bf16, 16, 2}},
+                                                      {"e4m3", {e4m3, 8}},
+                                                      {"e5m2", {e5m2, 8}},
                                                       {"e4m3x2", {e4m3, 8, 2}},
                                                       {"e5m2x2", {e5m2, 8, 2}},
                                                       {"tf32", {tf32, 32}},
@@ -37,15 +39,20 @@ std::optional<Type> Type::named(std::string_view name) {
 }
 
 double Type::decode(u64 value, int index) const {
-  static const std::vector<float> halves = [] {
-    std::vector<float> table(1 << 16);
-    for (u32 code = 0; code < table.size(); ++code) table[code] = static_cast<float>(warploom::kFloat16.decode(code));
+  const auto table_of = [](const auto& format, int count) {
+    std::vector<float> table(count);
+    for (u32 code = 0; code < table.size(); ++code) table[code] = static_cast<float>(format.decode(code));
     return table;
-  }();
+  };
+  static const std::vector<float> halves = table_of(warploom::kFloat16, 1 << 16),
+                                  fine_codes = table_of(warploom::kFloat8E4M3, 1 << 8);
   value = truncate(value >> index * bits);
   switch (kind) {
     case Kind::f16: return halves[value];
     case Kind::bf16: return as_float(value << 16);
+    case Kind::e4m3: return fine_codes[value];
+    case Kind::e5m2: return halves[value << 8];
+    case Kind::signed_integer: return static_cast<double>(static_cast<i64>(extend(value)));
     case Kind::tf32: return as_float(value & 0xffffe000);
     case Kind::f64: return std::bit_cast<double>(value);
     default: return as_float(value);

@@ -26,6 +26,7 @@ int main(int argc, char** argv) try {
   const auto folder = std::filesystem::canonical("/proc/self/exe").parent_path();
   setenv("WARPLOOM_CACHE_DIR", (folder / "cache").c_str(), 0);
   if (std::getenv("WARPLOOM_SIM_GPUS") != nullptr || !has_real_gpu()) {
+    setenv("WARPLOOM_CUBLASLT", "off", 1);
     setenv("WARPLOOM_DUMP_DIR", (folder / "dump").c_str(), 0);
     if (dlopen((folder / "simulator/libcuda.so.1").c_str(), RTLD_NOW) == nullptr) throw std::runtime_error(dlerror());
   }

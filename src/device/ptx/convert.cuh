@@ -50,6 +50,13 @@ WL_DEVICE u16 pack_fp8(float low, float high) {
   }
   return pair;
 }
+
+/// Two E4M3 codes as a pair of f16.
+WL_DEVICE u32 widen_e4m3(u16 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
 #endif
 
 /// a * b + c on pairs of a 16-bit type, rounded once. Subnormals take part in full.

@@ -36,4 +36,19 @@ WL_DEVICE void prefetch_box(const TensorMap& map, BoxOrigin at) {
                : "memory");
 }
 
+/// Starts to write a box from shared memory. What lies outside the tensor is dropped.
+WL_DEVICE void store_box(const TensorMap& map, BoxOrigin at, u32 source) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
+               "r"(source), "r"(at.column), "r"(at.row), "r"(at.plane), "r"(at.volume)
+               : "memory");
+}
+
+WL_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Waits until at most `kPending` of this thread's committed groups still need their shared memory.
+template <int kPending>
+WL_DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
 }  // namespace warploom::device::ptx

@@ -17,6 +17,7 @@ WL_DEVICE void wait_for_products() {
 
 /// Stops the compiler from moving a use of the register across a wait or a fence. Emits nothing.
 WL_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+WL_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 WL_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 template <int N>
@@ -24,7 +25,8 @@ struct Wgmma;
 
 // Inline assembly cannot loop over operands, so each width extends the lists of the width before it.
 // clang-format off
-#define WL_EIGHT(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
+#define WL_SUM(i) "+f"(d[i])
+#define WL_EIGHT(i) WL_SUM(i), WL_SUM((i) + 1), WL_SUM((i) + 2), WL_SUM((i) + 3), WL_SUM((i) + 4), WL_SUM((i) + 5), WL_SUM((i) + 6), WL_SUM((i) + 7)
 #define WL_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define WL_NAMES_32 WL_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define WL_NAMES_48 WL_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"

@@ -1,6 +1,7 @@
 #include "ops/attention/problem.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "core/checker.hpp"
@@ -186,7 +187,23 @@ void Problem::check_options(const Checker& check, const Tensor& given_out, const
   set_traits(traits, *this, options);
 }
 
-int Problem::size_class() const {
+std::optional<TuningSizes> Problem::tuning_sizes() const {
+  if (traits.batch_invariant) return std::nullopt;
+  const auto rounded = [](int size) { return std::bit_ceil<std::uint64_t>(size); };
+  return TuningSizes{
+      q.size(0) * q.size(1),
+      {heads, k.size(2), static_cast<std::int64_t>(rounded(batch)), static_cast<std::int64_t>(rounded(keys.longest))}};
+}
+
+std::vector<Tensor> Problem::results() const {
+  std::vector<Tensor> all{out};
+  for (const std::optional<Tensor>& statistic : {lse, row_max, row_sum}) {
+    if (statistic) all.push_back(*statistic);
+  }
+  return all;
+}
+
+int Problem::size_class(const GpuInfo& /*gpu*/) const {
   if (queries.capacity <= kFewQueries) return kShort;
   if (!queries.lengths && !queries.offsets) return kLong;
   // Which kernel a sequence meets may then depend on its own length alone.

@@ -60,10 +60,12 @@ class Problem final : public Operation {
   const Family& family() const override;
   Device device() const override { return q.device(); }
   Signature signature() const override { return Signature(traits); }
-  int size_class() const override;
+  int size_class(const GpuInfo& gpu) const override;
   std::string describe() const override;
   bool empty() const override { return out.element_count() == 0; }
   void run_reference() const override;
+  std::optional<TuningSizes> tuning_sizes() const override;
+  std::vector<Tensor> results() const override;
 
   /// The same call once its queries have been through `steps` into `rotated`, which has `rotated_query_bytes`.
   Problem with_rotated_queries(void* rotated) const;

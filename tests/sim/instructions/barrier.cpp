@@ -1,5 +1,6 @@
 // Named barriers, the cluster barrier, mbarriers and fences.
 #include <cstring>
+#include <utility>
 
 #include "sim/machine.hpp"
 
@@ -117,8 +118,9 @@ Action wait_on_mbarrier(Statement& s) {
 Action fence_async_proxy(Statement& s) {
   s.take("shared::cta");
   return [](Warp& w, Mask /*mask*/) {
-    for (const auto& [address, bytes] : w.unfenced_writes) w.block->shared.fence(address, bytes);
-    w.unfenced_writes.clear();
+    for (auto* writes : {&w.unfenced_writes, &w.block->announced_writes}) {
+      for (const auto& [address, bytes] : std::exchange(*writes, {})) w.block->shared.fence(address, bytes);
+    }
     return true;
   };
 }

@@ -1,4 +1,4 @@
-// Asynchronous copies into shared memory. Each takes its destination at once, and reads its source as late as it may.
+// Asynchronous copies. One into shared memory takes its destination at once, and reads its source as late as it may.
 #include <cstring>
 
 #include "sim/machine.hpp"
@@ -41,7 +41,11 @@ Action hold_barrier_for_chunks(Statement& s) {
     Mbarrier& barrier = w.block->mbarrier(w.address(address, lane));
     ++barrier.pending;
     w.block->cluster->copies.push_back({&barrier, [&w, &barrier, started = w.copies.added()] {
+                                          const auto earlier = std::ssize(w.unfenced_writes);
                                           w.copies.finish_first(started);
+                                          auto& announced = w.block->announced_writes;
+                                          announced.insert(announced.end(), w.unfenced_writes.begin() + earlier,
+                                                           w.unfenced_writes.end());
                                           barrier.update(1, 0);
                                         }});
   });
@@ -82,17 +86,49 @@ Action copy_bytes(Statement& s) {
   });
 }
 
+/// An operand of the form [map, {coordinates}].
+std::pair<TensorMap, std::vector<int>> box_at(Warp& w, const Operand& operand, int lane) {
+  TensorMap map{};
+  std::memcpy(&map, w.global(w.address(operand, lane), 128, 64), sizeof map);
+  require(map.magic == TensorMap::kMagic, "this is not an encoded tensor map");
+  std::vector<int> origin;
+  for (const int reg : std::span(operand.registers).subspan(1)) origin.push_back(static_cast<int>(w[reg][lane]));
+  require(origin.size() == map.rank, "{} coordinates for a tensor map of rank {}", origin.size(), map.rank);
+  require(origin[0] * map.element_bytes % 16 == 0, "misaligned box: it starts at column {}", origin[0]);
+  return {map, origin};
+}
+
+/// It reads its source only when it is waited for, and is lost if it never is.
+Action store_box(Statement& s) {
+  s.ignore({"global", "shared::cta"});
+  return per_lane([operands = s.operands](Warp& w, int lane) {
+    const auto source = static_cast<u32>(w.address(operands[1], lane));
+    require(source % 128 == 0, "misaligned box: its source is not a multiple of 128");
+    w.stores.add(w.stores.open_group(), [box = box_at(w, operands[0], lane), source, &w] {
+      std::vector<u8> data(box.first.box_bytes());
+      for (u32 at = 0; at < data.size(); at += 16)
+        std::memcpy(&data[at], w.read_shared(swizzled(source + at, box.first.swizzle_bytes), 16, Proxy::async), 16);
+      box.first.scatter(box.second, data.data());
+    });
+  });
+}
+
+Action commit_stores(Statement& s) {
+  return whole_warp(s, [](Warp& w) { w.stores.commit(); });
+}
+
+Action wait_for_stores(Statement& s) {
+  s.take("read");
+  return whole_warp(s, [pending = s.operands.at(0).offset](Warp& w) { w.stores.finish_all_but(pending); });
+}
+
 Action copy_box(Statement& s) {
   s.take_one({"1d", "2d", "3d", "4d", "5d"});
+  if (s.take("bulk_group")) return store_box(s);
   take_direction(s);
   return per_lane([multicast = s.take("multicast::cluster"), operands = s.operands](Warp& w, int lane) {
-    TensorMap map{};
-    std::memcpy(&map, w.global(w.address(operands[1], lane), 128, 64), sizeof map);
-    require(map.magic == TensorMap::kMagic, "this is not an encoded tensor map");
-    std::vector<int> origin;
-    for (const int reg : std::span(operands[1].registers).subspan(1)) origin.push_back(static_cast<int>(w[reg][lane]));
-    require(origin.size() == map.rank, "{} coordinates for a tensor map of rank {}", origin.size(), map.rank);
-    require(origin[0] * map.element_bytes % 16 == 0, "misaligned box: it starts at column {}", origin[0]);
+    const auto box = box_at(w, operands[1], lane);
+    const TensorMap& map = box.first;
     const auto destination = static_cast<u32>(w.address(operands[0], lane));
     require(destination % 128 == 0, "misaligned box: its destination is not a multiple of 128");
 
@@ -100,7 +136,8 @@ Action copy_box(Statement& s) {
                                   : 1U << (destination >> SharedMemory::kRankShift);
     for_lanes(blocks, [&](int rank) {
       start_bulk_copy(w.block->cluster->owner_of(rank << SharedMemory::kRankShift), destination, map.box_bytes(),
-                      map.swizzle_bytes, w.address(operands[2], lane), [=](u8* out) { map.gather(origin, out); });
+                      map.swizzle_bytes, w.address(operands[2], lane),
+                      [box](u8* out) { box.first.gather(box.second, out); });
     });
   });
 }
@@ -116,6 +153,8 @@ const InstructionFamily kFamily{
     {"cp.async.wait_group", wait_for_chunks},
     {"cp.async.bulk", copy_bytes},
     {"cp.async.bulk.tensor", copy_box},
+    {"cp.async.bulk.commit_group", commit_stores},
+    {"cp.async.bulk.wait_group", wait_for_stores},
     {"cp.async.bulk.prefetch", prefetch},
     {"prefetch", prefetch},
     {"createpolicy", prefetch},

@@ -13,6 +13,6 @@ std::vector<float> left_from_registers(Warp& warp, const std::vector<int>& regis
 
 /// d = left right, plus c unless that is empty. `right` is `product_depth` rows, row-major.
 void multiply_into(Warp& warp, const std::vector<int>& d, const std::vector<int>& c, const std::vector<float>& left,
-                   const std::vector<float>& right);
+                   const std::vector<float>& right, bool integers);
 
 }  // namespace sim

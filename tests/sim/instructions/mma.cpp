@@ -19,7 +19,7 @@ std::vector<float> left_from_registers(Warp& warp, const std::vector<int>& regis
 }
 
 void multiply_into(Warp& warp, const std::vector<int>& d, const std::vector<int>& c, const std::vector<float>& left,
-                   const std::vector<float>& right) {
+                   const std::vector<float>& right, bool integers) {
   const std::size_t depth = left.size() / 16, width = right.size() / depth;
   std::vector<float> product(16 * width);
   for (std::size_t i = 0; i < 16 * depth; ++i) {
@@ -30,7 +30,10 @@ void multiply_into(Warp& warp, const std::vector<int>& d, const std::vector<int>
   for (std::size_t i = 0; i < d.size(); ++i) {
     for (std::size_t lane = 0; lane < 32; ++lane) {
       const float sum = product[(lane / 4 + i / 2 % 2 * 8) * width + i / 4 * 8 + lane % 4 * 2 + i % 2];
-      warp[d[i]][lane] = as_bits(c.empty() ? sum : sum + as_float(warp[c[i]][lane]));
+      const u64 before = c.empty() ? 0 : warp[c[i]][lane];
+      // One product of int8 is under 2^24, so a float holds it.
+      warp[d[i]][lane] = integers ? static_cast<u32>(before + static_cast<int>(sum))
+                                  : as_bits(c.empty() ? sum : sum + as_float(before));
     }
   }
 }
@@ -38,9 +41,9 @@ void multiply_into(Warp& warp, const std::vector<int>& d, const std::vector<int>
 namespace {
 
 Action multiply(Statement& s) {
-  require(s.take("row") && s.take("col") && s.take("f32") && s.take("f32"), "only float32 accumulators are simulated");
-  const Type type = s.take_type();
-  s.take_type();
+  const std::string sum(s.take_one({"f32", "s32"}));
+  require(s.take("row") && s.take("col") && s.take(sum), "only 32-bit accumulators are simulated");
+  const Type type = s.take_type(), right_type = s.take_type();
   const int depth = product_depth(type), packed = 32 / type.bits;
   require(s.take(fmt::format("m16n8k{}", depth)), "this shape is not simulated");
   return whole_warp(s, [=, operands = s.operands](Warp& w) {
@@ -49,11 +52,11 @@ Action multiply(Statement& s) {
       for (int i = 0; i < 2 * packed; ++i) {
         const int row = i / packed * depth / 2 + lane % 4 * packed + i % packed;
         right[row * 8 + lane / 4] =
-            static_cast<float>(type.decode(w[operands[2].registers[i / packed]][lane], i % packed));
+            static_cast<float>(right_type.decode(w[operands[2].registers[i / packed]][lane], i % packed));
       }
     }
     multiply_into(w, operands[0].registers, operands[3].registers, left_from_registers(w, operands[1].registers, type),
-                  right);
+                  right, type.is_integer());
   });
 }
 

@@ -43,15 +43,15 @@ class Descriptor {
 };
 
 Action start_product(Statement& s) {
-  require(s.take("f32"), "only float32 accumulators are simulated");
-  const Type type = s.take_type();
-  s.take_type();
+  require(!s.take_one({"f32", "s32"}).empty(), "only 32-bit accumulators are simulated");
+  const Type type = s.take_type(), right_type = s.take_type();
   const u32 depth = product_depth(type), width = 2 * s.operands.at(0).registers.size();
-  require(type.bits == 16 && s.take(fmt::format("m64n{}k{}", width, depth)), "this shape is not simulated");
-  require(s.operands.at(4).offset == 1 && s.operands.at(5).offset == 1, "negated operands are not simulated");
+  require(s.take(fmt::format("m64n{}k{}", width, depth)), "this shape is not simulated");
+  require(type.is_integer() || (s.operands.at(4).offset == 1 && s.operands.at(5).offset == 1),
+          "negated operands are not simulated");
   const bool left_in_registers = s.operands[1].registers.size() == 4;
-  const bool transpose_left = !left_in_registers && s.operands.at(6).offset != 0,
-             transpose_right = s.operands.back().offset != 0;
+  const bool transpose_left = type.bits == 16 && !left_in_registers && s.operands.at(6).offset != 0,
+             transpose_right = type.bits == 16 && s.operands.back().offset != 0;
 
   return whole_warp(s, [=, operands = s.operands](Warp& w) {
     const std::vector<int>& d = operands[0].registers;
@@ -71,10 +71,10 @@ Action start_product(Statement& s) {
                                    [&](u32 m, u32 k, float value) { left[m * depth + k] = value; });
       }
       std::vector<float> right(std::size_t{depth} * width);
-      Descriptor(right_bits).read(w, type, transpose_right, 0, width, [&](u32 n, u32 k, float value) {
+      Descriptor(right_bits).read(w, right_type, transpose_right, 0, width, [&](u32 n, u32 k, float value) {
         right[k * width + n] = value;
       });
-      multiply_into(w, d, accumulate ? d : std::vector<int>(), left, right);
+      multiply_into(w, d, accumulate ? d : std::vector<int>(), left, right, type.is_integer());
     });
   });
 }

@@ -1,0 +1,89 @@
+// From the codes of a quantised factor to numbers. A value is (code - zero) x scale.
+#pragma once
+
+#include "device/elements.cuh"
+#include "ops/matmul/arguments.cuh"
+
+namespace warploom::device {
+
+/// The zero of a factor that gives none.
+template <class Format>
+inline constexpr int kUsualZero = Format::kPacking == kUnsignedNibbles ? 8 : 0;
+
+template <class Format>
+WL_DEVICE const auto* scale_address(const ScaleGrid& grid, int batch, int head, int row, int column) {
+  return static_cast<const typename Format::Scale*>(grid.scales.data) +
+         grid.offset<Format::kTiledScales>(grid.scales, batch, head, row, column);
+}
+
+/// A scale and a zero as they are stored, so that loading them waits for nothing.
+template <class Format>
+struct StoredScale {
+  typename Format::Scale scale;
+  u8 zero;
+
+  WL_DEVICE void load(const ScaleGrid& grid, int batch, int head, int block_row, int depth) {
+    const int column = depth / grid.block_depth;
+    scale = *scale_address<Format>(grid, batch, head, block_row, column);
+    zero = Format::kHasZeros
+               ? static_cast<const u8*>(grid.zeros.data)[grid.offset<false>(grid.zeros, batch, head, block_row, column)]
+               : kUsualZero<Format>;
+  }
+};
+
+/// Turns a word of integer or floating codes, less their zero, into pairs of the 16-bit type T. All are exact.
+/// Bytes stay in order. Pair i of 4-bit codes is codes i and i + 4, which need no moving to be 16 bits apart.
+template <class Format, class T>
+struct Widening {
+  using Code = typename Format::Type;
+  static constexpr bool kNibbles = Format::kPacking != kWholeElements, kBrain = kSame<T, bf16>;
+  static constexpr int kPairs = kNibbles ? 4 : 2;
+
+  /// An integer is read by putting it under an exponent at which the last bit counts one. This is what then has to be
+  /// added.
+  static WL_DEVICE u32 offset_for(u32 zero) {
+    if constexpr (kNibbles) {
+      const float offset =
+          -static_cast<float>(zero + (kBrain ? 128 : 1024) + (Format::kPacking == kSignedNibbles ? 8 : 0));
+      return pack<T>(offset, offset);
+    } else {
+      return 0xcb000000U + zero + (kSame<Code, i8> ? 128 : 0);
+    }
+  }
+
+  static WL_DEVICE u32 pair(u32 word, int i, u32 offset) {
+    if constexpr (Format::kPacking == kFloatNibbles) {
+      // Under T's exponent bias a code is its value over a power of two.
+      constexpr int kPlace = kBrain ? 6 : 9;
+      const u32 magnitudes = 4 * i <= kPlace ? word << (kPlace - 4 * i) : word >> (4 * i - kPlace);
+      const u32 bits = mask_and_set(magnitudes, 0x00070007U << kPlace, word << (12 - 4 * i) & 0x80008000U);
+      return multiply_pairs<T>(bits, kBrain ? 0x7e807e80U : 0x74007400U);
+    } else if constexpr (kNibbles) {
+      if constexpr (Format::kPacking == kSignedNibbles) word ^= 0x88888888U;
+      const u32 bits = mask_and_set(word >> 4 * i, 0x000f000fU, kBrain ? 0x43004300U : 0x64006400U);
+      return fma_pairs<T>(bits, kBrain ? 0x3f803f80U : 0x3c003c00U, offset);
+    } else if constexpr (kIsFp8<Code>) {
+      const u32 halves = fp8_as_halves(word, i);
+      return kBrain ? pack<T>(unpack<f16>(halves, 0), unpack<f16>(halves, 1)) : halves;
+    } else {
+      if constexpr (kSame<Code, i8>) word ^= 0x80808080U;
+      const auto value = [&](int byte) {
+        return __uint_as_float(__byte_perm(word, 0x4b000000U, 0x7650 + byte)) + __uint_as_float(offset);
+      };
+      return pack<T>(value(2 * i), value(2 * i + 1));
+    }
+  }
+
+ private:
+  static WL_DEVICE u32 fp8_as_halves(u32 word, int i) {
+    if constexpr (kSame<Code, e5m2>) return __byte_perm(word, 0, i == 0 ? 0x1404 : 0x3424);
+#if __CUDA_ARCH__ >= 890
+    return widen_e4m3(word >> 16 * i);
+#else
+    return pack<f16>(decode(e4m3{static_cast<u8>(word >> 16 * i)}),
+                     decode(e4m3{static_cast<u8>(word >> (16 * i + 8))}));
+#endif
+  }
+};
+
+}  // namespace warploom::device

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "ops/matmul/problem.hpp"
+#include "plan/engine.hpp"
+
+namespace warploom::matmul_ops {
+
+const Engine& hopper_engine();
+const Engine& skinny_engine();
+const Engine& portable_engine();
+const Engine& cublaslt_engine();
+
+}  // namespace warploom::matmul_ops

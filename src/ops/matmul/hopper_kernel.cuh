@@ -1,0 +1,188 @@
+// Matmul on TMA and wgmma. Blocks are persistent: one warpgroup loads, and the others multiply and write. The loads of
+// the next tile, and the stores of the last, run under the products.
+#pragma once
+
+#include "device/ptx/wgmma_shared.cuh"
+#include "device/warpgroup_product.cuh"
+#include "ops/matmul/hopper_producer.cuh"
+
+namespace warploom::device {
+
+template <class Config>
+class ProductConsumer {
+  using Layout = HopperProductLayout<Config>;
+  using A = typename Config::A;
+  using B = typename Config::B;
+  static constexpr int kColumns = Layout::kColumns, kStrips = Layout::kStrips;
+  /// What tensor cores add in.
+  using Partial = Choose<kSame<typename A::Type, i8>, int, float>;
+
+ public:
+  WL_DEVICE ProductConsumer(const HopperProductArguments& args, typename Layout::Shared& shared, int warp)
+      : args_(args.product),
+        shared_(shared),
+        writer_(args.product, shared.slots[warp], args.output_maps),
+        group_row_(warp / 4 * kStrips * 64),
+        warp_row_(group_row_ + warp % 4 * 16) {}
+
+  WL_DEVICE void run() {
+    Layout::for_each_tile(args_, [&](const Work& work) {
+      const int blocks = divide_up(work.depth_end - work.depth, Layout::kDepth);
+      if (work.row + group_row_ >= work.row_end) {
+        for (int block = 0; block < blocks; ++block) {
+          cursor_.wait_until_full(shared_.pipeline);
+          release(cursor_);
+        }
+        return true;
+      }
+      WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) writer_.prefetch(work, work.row + warp_row_ + 64 * strip);
+      Accumulator<kColumns, typename Config::Sum> sums[kStrips];
+      if constexpr (Config::kPromotes) {
+        sum_outside(sums, blocks);
+      } else {
+        sum_inside(sums, blocks);
+      }
+      WL_UNROLL for (int strip = 0; strip < kStrips; ++strip)
+          writer_.run(sums[strip], work, work.row + warp_row_ + 64 * strip, work.column);
+      return true;
+    });
+    writer_.finish();
+  }
+
+ private:
+  WL_DEVICE void wait_for_stage() {
+    cursor_.wait_until_full(shared_.pipeline);
+    if constexpr (A::kIndexed || Config::kGrouping == kGroupedDepth) ptx::fence_for_async_readers();
+  }
+
+  WL_DEVICE void release(Cursor<Config::kStages>& cursor) {
+    if constexpr (Layout::kBlocks == 1) {
+      cursor.release(shared_.pipeline);
+    } else {
+      cursor.release(shared_.pipeline, Layout::kBlocks);
+    }
+  }
+
+  /// Starts the products of one stage, for `N` columns from `column` on.
+  template <int N>
+  WL_DEVICE void multiply(Accumulator<N, Partial>& d, int strip, int column, bool accumulate) {
+    constexpr bool kTransposeA = A::kMajor == kRowMajor, kTransposeB = B::kMajor == kRowMajor;
+    const TileDescriptor a(shared_.a[cursor_.stage()]);
+    const TileDescriptor b(shared_.b[cursor_.stage()][0]);
+    const int row = group_row_ + 64 * strip;
+    WL_UNROLL for (int k = 0; k < Layout::kDepth; k += Layout::kDepth / 4) {
+      ptx::SharedWgmma<N, Partial>::template issue<typename A::Type, typename B::Type, kTransposeA, kTransposeB>(
+          d.values, kTransposeA ? a.at(k, row) : a.at(row, k), kTransposeB ? b.at(k, column) : b.at(column, k),
+          accumulate || k > 0);
+    }
+  }
+
+  /// The whole sum stays in the tensor cores. One stage's products are always under way.
+  template <class Sums>
+  WL_DEVICE void sum_inside(Sums (&sums)[kStrips], int blocks) {
+    if (blocks == 0) {
+      WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) sums[strip].clear();
+      return;
+    }
+    Cursor<Config::kStages> in_use = cursor_;
+    WL_NO_UNROLL for (int block = 0; block < blocks; ++block) {
+      wait_for_stage();
+      ptx::fence_products();
+      WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) multiply(sums[strip], strip, 0, block > 0);
+      ptx::commit_products();
+      cursor_.advance();
+      ptx::wait_for_products<1>();
+      if (block > 0) release(in_use);
+    }
+    ptx::wait_for_products<0>();
+    WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) pin(sums[strip]);
+    release(in_use);
+  }
+
+  /// Tensor cores truncate as they add, and keep only 14 bits of a sum of FP8. So each stage's sum is added, and
+  /// scaled, outside them, while the other warpgroup multiplies.
+  WL_DEVICE void sum_outside(Accumulator<kColumns> (&sums)[kStrips], int blocks) {
+    constexpr int kPieces = kColumns > 128 ? 2 : 1, kWidth = kColumns / kPieces, kShared = Layout::kScaleColumns;
+    WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) sums[strip].clear();
+    Accumulator<kWidth, Partial> part;
+    WL_NO_UNROLL for (int block = 0; block < blocks; ++block) {
+      wait_for_stage();
+      const float* b_scales = shared_.b_scales[B::kScaled ? cursor_.stage() : 0];
+      WL_UNROLL for (int piece = 0; piece < kStrips * kPieces; ++piece) {
+        const int strip = piece / kPieces, first = piece % kPieces * kWidth;
+        const bool last = piece + 1 == kStrips * kPieces;
+        pin(part);
+        ptx::fence_products();
+        multiply(part, strip, first, false);
+        ptx::commit_products();
+
+        constexpr bool kByColumn = B::kScaled && kShared == 1;
+        float factors[2][kByColumn ? 1 : kColumns / kShared];
+        WL_UNROLL for (int half = 0; half < 2; ++half) {
+          const float own =
+              A::kScaled ? shared_.a_scales[cursor_.stage()][warp_row_ + 64 * strip + thread_row(half)] : 1;
+          WL_UNROLL for (int i = 0; i < (kByColumn ? 1 : kColumns / kShared); ++i) factors[half][i] =
+              B::kScaled && !kByColumn ? own * b_scales[i] : own;
+        }
+        finish_products<0>(part);
+        if (last && !kByColumn) release_after_reads();
+        WL_UNROLL for (int i = 0; i < kWidth / 2; ++i) {
+          const int half = part.half_of(i), column = first + part.column_of(i);
+          const float factor =
+              kByColumn ? factors[half][0] * b_scales[column + thread_column()] : factors[half][column / kShared];
+          sums[strip].values[first / 2 + i] += part.values[i] * factor;
+        }
+        if (last && kByColumn) release_after_reads();
+      }
+    }
+  }
+
+  WL_DEVICE void release_after_reads() {
+    if constexpr (A::kScaled || B::kScaled) __syncwarp();
+    release(cursor_);
+  }
+
+  const ProductArguments& args_;
+  typename Layout::Shared& shared_;
+  typename Layout::Writer writer_;
+  int group_row_, warp_row_;
+  Cursor<Config::kStages> cursor_;
+};
+
+extern "C" __global__ void __launch_bounds__(HopperProductLayout<Config>::kThreads, 1)
+    WL_KERNEL_NAME(const __grid_constant__ HopperProductArguments args) {
+  using Layout = HopperProductLayout<Config>;
+  auto& shared = shared_memory<Layout::Shared>();
+  const int warp = warp_index();
+  if (threadIdx.x == kWarpSize) {
+    shared.pipeline.init(4 * Layout::kWarpgroups * Layout::kBlocks, Layout::kLoadingWarps);
+    ptx::Barrier::fence_init();
+  }
+  if constexpr (Config::kGrouping == kUngrouped) {
+    if (warp == 0) {
+      ptx::prefetch_map(args.a_map);
+      ProductProducer<Config>(args, shared).prefetch_first_tile();
+    }
+  }
+  if constexpr (Layout::kBlocks > 1) {
+    ptx::cluster_sync();
+  } else {
+    __syncthreads();
+  }
+  ptx::wait_for_previous_kernel();
+
+  if (warp < 4) {
+    if constexpr (Layout::kWarpgroups > 1) ptx::shrink_registers<Config::kProducerRegisters>();
+    if (warp < Layout::kLoadingWarps) ProductProducer<Config>(args, shared).run();
+  } else {
+    if constexpr (Layout::kWarpgroups > 1) ptx::grow_registers<(504 - Config::kProducerRegisters) / 16 * 8>();
+    ProductConsumer<Config>(args, shared, warp - 4).run();
+  }
+  // A block's barriers must outlive its partner's last release.
+  if constexpr (Layout::kBlocks > 1) {
+    ptx::cluster_arrive_relaxed();
+    ptx::cluster_wait();
+  }
+}
+
+}  // namespace warploom::device
