@@ -160,7 +160,7 @@ def matmul(
     fast_accumulation: bool = False,
     batch_invariant: bool = False,
 ) -> Any:
-    """`a @ b` as in NumPy, for real or complex arrays with any strides. For the options, and scaled factors, see `linear`."""
+    """`a @ b` as in NumPy, for real or complex arrays with any strides. For the options, see `linear`."""
     if type(a) in _FORMATS or type(b) in _FORMATS:
         raise InvalidArgumentError("matmul: a factor has scales; pass it to linear, whose factors both sum along rows")
     a, b = _autocast(a, b)

@@ -21,7 +21,7 @@ def plan_scope(family: str = "", plan: str = "", **limits: int) -> Iterator[None
     """Makes this thread's calls of a family, such as "matmul", use a plan, such as "hopper:rows=128,columns=256".
 
     Args:
-        limits: `max_workspace` and `max_shared_bytes` in bytes, and `max_multiprocessors`. With no family they hold for all.
+        limits: `max_workspace`, `max_shared_bytes` and `max_multiprocessors`. With no family they hold for all.
     """
     scope = _core.PlanScope(family, _core.PlanOptions(plan, **limits))
     try:

@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 
 #include "cli/bench_attention.hpp"
+#include "cli/tune.hpp"
 #include "warploom/system.hpp"
 
 namespace warploom::cli {
@@ -45,12 +46,20 @@ int run(const std::vector<std::string>& arguments) {
   CLI::App* attention = bench->add_subcommand("attention", "Attention forward, on random inputs");
   AttentionCase attention_case;
   add_attention_options(*attention, attention_case);
+  CLI::App* tuning =
+      app.add_subcommand("tune", "Find the fastest plan for each of a model's products. An interrupted run resumes");
+  TuneCommand tune(*tuning);
   bool as_json = false;
-  for (CLI::App* command : {info, attention}) command->add_flag("--json", as_json, "Print JSON instead of a table");
+  for (CLI::App* command : {info, attention, tuning})
+    command->add_flag("--json", as_json, "Print JSON instead of a table");
 
   try {
     std::vector<std::string> reversed(arguments.rbegin(), arguments.rend());
     app.parse(reversed);
+    if (tuning->parsed()) {
+      tune.run(as_json);
+      return std::fflush(stdout);
+    }
     const Report report = info->parsed() ? system_report() : bench_attention(attention_case);
     print(report, as_json);
     return report.value("correct", true) ? 0 : 1;

@@ -14,9 +14,10 @@ struct alignas(1024) SwizzledTile {
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;
   static constexpr int kChunkColumns = 16 / sizeof(T), kPanelColumns = 128 / sizeof(T);
   static constexpr int kPanels = divide_up(kColumns, kPanelColumns), kPanelBytes = kRows * 128;
+  static constexpr int kRowChunks = 8;
   static_assert(kRows % 8 == 0);
 
-  uint4 chunks[kPanels][kRows][8];
+  uint4 chunks[kPanels][kRows][kRowChunks];
 
   /// `column` starts a chunk.
   WL_DEVICE uint4* chunk(int row, int column) {

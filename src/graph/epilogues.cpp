@@ -91,14 +91,16 @@ class Absorber {
     std::vector<Epilogue::Input> inputs;
     for (const Expr& leaf : leaves_) {
       const Expr* base = &leaf;
-      while (regroups_rows(*base)) base = base->node().operands.data();
+      while (regroups_rows(*base) || (base->node().kind == NodeKind::view && base->node().name == "broadcast" &&
+                                      shape_of(*base) == shape_of(base->node().operands[0])))
+        base = base->node().operands.data();
       if (base->node().kind == NodeKind::variable && product(shape_of(leaf)) == product(call.shape))
         node->operands_in_place |= 1U << call.operands.size();
-      const auto varies = [&](int back) { return leaf.rank() >= back && shape_of(leaf).end()[-back].constant() != 1; };
-      inputs.push_back({leaf.dtype(), varies(2), varies(1), !leaf.node().dtype});
+      inputs.push_back(input_for(leaf));
       call.operands.push_back(leaf);
     }
     node->epilogue = std::make_shared<const Epilogue>(products_[0].type(), products_.size() == 2, inputs, formulas_);
+    if (products_.size() == 1) absorb_prologue(call, *node, users_, outputs_);
     node->rank = products_[0].rank();
     node->batch_invariant = batch_invariant;
     call.external = node;
@@ -142,15 +144,6 @@ class Absorber {
     return x.node().kind == NodeKind::pointwise && (x.rank() == 0 || (!x.node().rounds && !has(after_externals_, x)));
   }
 
-  /// `leaf`, which broadcasts to `shape`, as it broadcasts to the product. Nothing if strides cannot say that.
-  std::optional<Expr> fitted(const Expr& leaf, const Indices& shape) const {
-    const Indices& own = shape_of(leaf);
-    if (shape == shape_of(products_[0]) || own.size() <= 1) return leaf;
-    if (product(std::span(own).first(own.size() - 1)).constant() == 1) return reshape_to(leaf, {own.back()});
-    if (own.size() != shape.size() || !std::equal(own.begin(), own.end() - 1, shape.begin())) return std::nullopt;
-    return reshape_to(leaf, {shape_of(products_[0])[0], own.back()});
-  }
-
   bool can_join(const Expr& x) const {
     const Expr::Node& node = x.node();
     if (regroups_rows(x)) return is_matrix() && has(cone_, node.operands[0]);
@@ -158,8 +151,9 @@ class Absorber {
            std::ranges::all_of(node.operands, [&](const Expr& operand) {
              if (has(dependent_, operand)) return has(cone_, operand) && shape_of(operand) == node.shape;
              const auto is_leaf = [&](const Expr& part) { return !is_recomputed(part); };
-             return std::ranges::all_of(nodes_under({&operand, 1}, is_leaf),
-                                        [&](const Expr& part) { return !is_leaf(part) || fitted(part, node.shape); });
+             return std::ranges::all_of(nodes_under({&operand, 1}, is_leaf), [&](const Expr& part) {
+               return !is_leaf(part) || fitted(part, node.shape, shape_of(products_[0]));
+             });
            });
   }
 
@@ -246,11 +240,8 @@ class Absorber {
     if (const auto known = scalars_.find(&x.node()); known != scalars_.end()) return known->second;
     if (x.node().external) return Expr::variable(is_same(x, products_[0]) ? "product" : "second", x.type());
     if (x.node().kind == NodeKind::view) return scalar(x.node().operands[0], shape_of(x.node().operands[0]));
-    Expr::Node node = x.node();
-    for (Expr& operand : node.operands) operand = scalar(operand, shape);
-    node.shape.clear();
-    node.equal_sizes.clear();
-    return scalars_.emplace(&x.node(), make_expr(std::move(node))).first->second;
+    return scalars_.emplace(&x.node(), one_element(x, [&](const Expr& operand) { return scalar(operand, shape); }))
+        .first->second;
   }
 
   Expr leaf_variable(const Expr& x, const Indices& shape) {
@@ -260,7 +251,7 @@ class Absorber {
     const bool is_number = x.node().kind == NodeKind::variable && !x.node().dtype && products_[0].dtype() != f64;
     const DType dtype =
         x.type() == Expr::Type::real && !x.node().dtype && products_[0].dtype() == f64 ? f64 : unrounded_type(x);
-    leaves_.push_back(is_number ? x : *fitted(retype(x, dtype), shape));
+    leaves_.push_back(is_number ? x : *fitted(retype(x, dtype), shape, shape_of(products_[0])));
     return known->second;
   }
 
@@ -280,6 +271,28 @@ class Absorber {
 };
 
 }  // namespace
+
+std::optional<Expr> fitted(const Expr& leaf, const Indices& shape, const Indices& matrix) {
+  const Indices& own = shape_of(leaf);
+  if (shape == matrix || own.size() <= 1) return leaf;
+  if (product(std::span(own).first(own.size() - 1)).constant() == 1) return reshape_to(leaf, {own.back()});
+  if (own.size() != shape.size() || !std::equal(own.begin(), own.end() - 1, shape.begin())) return std::nullopt;
+  return reshape_to(leaf, {matrix[0], own.back()});
+}
+
+Epilogue::Input input_for(const Expr& fitted_leaf) {
+  const Indices& shape = shape_of(fitted_leaf);
+  const auto varies = [&](std::size_t back) { return shape.size() >= back && shape.end()[-back].constant() != 1; };
+  return {fitted_leaf.dtype(), varies(2), varies(1), !fitted_leaf.node().dtype};
+}
+
+Expr one_element(const Expr& x, const std::function<Expr(const Expr&)>& scalar) {
+  Expr::Node node = x.node();
+  for (Expr& operand : node.operands) operand = scalar(operand);
+  node.shape.clear();
+  node.equal_sizes.clear();
+  return make_expr(std::move(node));
+}
 
 std::vector<Expr> fuse_products(std::vector<Expr> outputs, bool batch_invariant) {
   const auto is_unfused = [](const Expr& x) { return ProductNode::of(x) != nullptr && !ProductNode::of(x)->epilogue; };

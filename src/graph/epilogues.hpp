@@ -1,6 +1,6 @@
 #pragma once
 
-#include "expr/node.hpp"
+#include "graph/product_node.hpp"
 
 namespace warploom::graph {
 
@@ -14,6 +14,16 @@ std::vector<Expr> prepare_products(std::vector<Expr> outputs);
 /// Each node's users, each once.
 using Users = std::map<const Expr::Node*, std::vector<Expr>>;
 Users users_in(std::span<const Expr> nodes);
+
+/// If the left factor of `call` is a light formula over one tensor, makes that the prologue of `node`.
+void absorb_prologue(Expr::Node& call, ProductNode& node, const Users& users, std::span<const Expr> outputs);
+
+/// `leaf`, which broadcasts to `shape`, as it broadcasts to `matrix`, which has the same rows. Nothing if strides
+/// cannot say that.
+std::optional<Expr> fitted(const Expr& leaf, const Indices& shape, const Indices& matrix);
+matmul_ops::Epilogue::Input input_for(const Expr& fitted_leaf);
+/// A pointwise node for one element, with its operands replaced by what `scalar` gives.
+Expr one_element(const Expr& x, const std::function<Expr(const Expr&)>& scalar);
 
 /// A reshape of the leading axes alone.
 bool regroups_rows(const Expr& x);

@@ -11,7 +11,8 @@ std::string ProductNode::describe(const Expr::Node& node) const {
     formulas.push_back(
         fmt::format("{}{:.80}", output.folding == device::kNotFolded ? "" : "fold of ", output.value.to_string()));
   }
-  return fmt::format("{}{} giving {}", epilogue->is_paired ? "paired " : "", node.name, fmt::join(formulas, " and "));
+  return fmt::format("{}{}{} giving {}", epilogue->is_paired ? "paired " : "", node.name,
+                     prologue ? " with a prologue" : "", fmt::join(formulas, " and "));
 }
 
 matmul_ops::Problem ProductNode::problem_for(std::span<const Tensor> results, std::span<const Tensor> operands) const {
@@ -27,16 +28,18 @@ matmul_ops::Problem ProductNode::problem_for(std::span<const Tensor> results, st
     if (result.rank() > rank && result.element_count() == 0)
       outputs.at(i) = Tensor(nullptr, result.dtype(), {0, 0}, result.device());
   }
-  return matmul_ops::Problem({.a = {&a},
-                              .b = {{&b, halves[0]}, {&second, halves[1]}},
-                              .grouping = form.grouping,
-                              .routing = routes ? &*routes : nullptr,
-                              .wide = form.wide,
-                              .options = form.options,
-                              .batch_invariant = batch_invariant,
-                              .epilogue = epilogue,
-                              .inputs = operands.last(epilogue->inputs.size()),
-                              .outputs = std::span(outputs).first(results.size())});
+  return matmul_ops::Problem(
+      {.a = {&a},
+       .b = {{&b, halves[0]}, {&second, halves[1]}},
+       .grouping = form.grouping,
+       .routing = routes ? &*routes : nullptr,
+       .wide = form.wide,
+       .options = form.options,
+       .batch_invariant = batch_invariant,
+       .epilogue = epilogue,
+       .prologue = prologue,
+       .inputs = operands.last(epilogue->inputs.size() + (prologue ? prologue->inputs.size() : 0)),
+       .outputs = std::span(outputs).first(results.size())});
 }
 
 std::size_t ProductNode::workspace_size(std::span<const Tensor> results, std::span<const Tensor> operands) const {

@@ -6,7 +6,7 @@
 namespace warploom::graph {
 
 /// A product in a graph. Its operands are the parts of each factor, then those of the routing, and then the inputs of
-/// the epilogue. It has at most two batch axes.
+/// the epilogue and of the prologue. It has at most two batch axes.
 class ProductNode final : public ExternalOperation {
  public:
   /// Which of a factor's parts are operands.
@@ -68,7 +68,7 @@ class ProductNode final : public ExternalOperation {
   std::array<int, 2> halves{-1, -1};  ///< For each right factor: 0 or 1 if only that half of its rows counts.
 
   // Set by `fuse_products`.
-  std::shared_ptr<const matmul_ops::Epilogue> epilogue;
+  std::shared_ptr<const matmul_ops::Epilogue> epilogue, prologue;
   int rank = 2;
   bool batch_invariant = false;
   unsigned operands_in_place = 0;

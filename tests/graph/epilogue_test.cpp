@@ -108,6 +108,33 @@ TEST(Epilogue, TooManyInputsTakeAnotherKernel) {
   }}));
 }
 
+TEST(Prologue, LightWorkOnTheLeftFactorJoinsTheKernel) {
+  for (const bool transposed : {false, true}) {
+    Graph graph;
+    GraphInputs inputs{.scalars = {{"alpha", 0.5}}};
+    const Expr a = add_factor(graph, inputs, "a", {.transposed = transposed, .batch = {2}}, 136, 101).data;
+    const Expr b = add_factor(graph, inputs, "b", {.transposed = transposed, .batch = {2}}, 72, 101).data;
+    const Expr shift = add_input(graph, inputs, "shift", bf16, {{2, 136, 1}}),
+               gain = add_input(graph, inputs, "gain", bf16, {{101}});
+    graph.output("first", linear(abs(a) + shift, b, {f32}));
+    graph.output("second", linear(a * gain * graph.scalar("alpha"), b) + 1);
+    EXPECT_EQ(kernels_in(lazily(graph)), 2) << lazily(graph).explain();
+    for (const std::string& engine : own_engines()) {
+      const PlanScope scope("matmul", {.engine = engine});
+      EXPECT_TRUE(matches_reference(lazily(graph), inputs)) << engine;
+    }
+  }
+}
+
+TEST(Prologue, HeavyWorkRunsOnceBeforeIt) {
+  Graph graph;
+  GraphInputs inputs{.tolerance = 0x1p-9};
+  graph.output("out", linear(tanh(add_input(graph, inputs, "a", bf16, {{40, 64}})),
+                             add_input(graph, inputs, "b", bf16, {{24, 64}})));
+  EXPECT_EQ(kernels_in(lazily(graph)), 2);
+  EXPECT_TRUE(matches_reference(lazily(graph), inputs));
+}
+
 TEST(Epilogue, TheBackwardOfAnMlpIsItsProductsAndOneSum) {
   Graph graph;
   const Expr x = graph.input("x", bf16, {dynamic, dynamic, 64}), up = graph.input("up", bf16, {128, 64});

@@ -1,37 +1,14 @@
 """The `warploom` command, and what only a fresh process shows: loading, the disk cache and the switches."""
 
 import json
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
+from conftest import command
 
 import warploom
 
-SIMULATOR = Path(warploom._core.__file__).parents[2] / "tests" / "simulator"
 SMALL = ("bench", "attention", "--json", "--heads=1", "-s64", "-d16", "--engine=portable")
-
-
-def command(*arguments, **environment):
-    environment = os.environ | {name: str(value) for name, value in environment.items()}
-    return subprocess.run(
-        [sys.executable, "-m", "warploom", *arguments],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
-        check=False,
-    )
-
-
-@pytest.fixture
-def gpu(tmp_path):
-    """The environment of a process with a GPU, real or simulated, and an empty cache."""
-    simulated = {} if warploom.gpu_count() else {"LD_LIBRARY_PATH": SIMULATOR}
-    return {"WARPLOOM_CACHE_DIR": tmp_path / "my cache", "WARPLOOM_DUMP_DIR": tmp_path / "dump"} | simulated
 
 
 def origin(result):

@@ -62,6 +62,11 @@ const u8* Warp::read_shared(u64 address, u32 bytes, SharedMemory::Proxy proxy) c
   return block->shared.read(static_cast<u32>(address), bytes, proxy);
 }
 
+void Warp::announce_writes() {
+  block->announced_writes.insert(block->announced_writes.end(), unfenced_writes.begin(), unfenced_writes.end());
+  unfenced_writes.clear();
+}
+
 u8* Warp::write_shared(u64 address, u32 bytes) {
   unfenced_writes.emplace_back(address, bytes);
   return block->shared.write(static_cast<u32>(address), bytes);

@@ -51,7 +51,7 @@ struct Block {
   int index, rank, live_threads;
   std::array<Rendezvous, 16> named_barriers{};
   std::map<u32, Mbarrier> mbarriers{};
-  /// Copies that an mbarrier has announced, so that any warp can fence them.
+  /// Writes that an mbarrier has announced, so that any warp can fence them.
   std::vector<std::pair<u32, u32>> announced_writes{};
 
   Mbarrier& mbarrier(u32 address);
@@ -129,6 +129,7 @@ struct Warp {
   /// Checked pointers into this block's shared memory.
   const u8* read_shared(u64 address, u32 bytes, SharedMemory::Proxy proxy = SharedMemory::Proxy::generic) const;
   u8* write_shared(u64 address, u32 bytes);
+  void announce_writes();
 
   /// For an action that cannot go on. The reason shows in a deadlock report.
   bool wait(std::string reason) {

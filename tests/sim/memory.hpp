@@ -46,6 +46,7 @@ class SharedMemory {
   u8* finish_copy(u32 address, u32 bytes, Proxy proxy);
   /// Makes a thread's write visible to the asynchronous units.
   void fence(u32 address, u32 bytes);
+  bool is_unwritten(u32 address) const { return states_[offset_of(address, 1)] == State::unwritten; }
   /// Faults unless the range is inside, and aligned to its size or to 16 bytes.
   u32 offset_of(u32 address, u32 bytes) const;
 

@@ -4,20 +4,41 @@
 
 namespace warploom::device::ptx {
 
+/// A policy for L2.
+WL_DEVICE u64 first_to_leave() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 /// Starts a copy of 16 aligned bytes. Only the first `bytes` are read; the rest become zero.
 /// What is read `kOnce` is the first to leave L2.
 template <bool kOnce = false>
 WL_DEVICE void copy_chunk(u32 destination, const void* source, int bytes) {
   if constexpr (kOnce) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(destination),
-                 "l"(source), "r"(bytes), "l"(policy)
+                 "l"(source), "r"(bytes), "l"(first_to_leave())
                  : "memory");
   } else {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
                  : "memory");
   }
+}
+
+/// The same for all of the bytes or none.
+template <bool kOnce>
+WL_DEVICE void copy_chunk_or_zeros(u32 destination, const void* source, bool wanted) {
+#define WL_EITHER(hint, policy)                                                                                  \
+  "{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global" hint ".L2::128B [%0], [%1], 16, 16" policy \
+  "; @!p cp.async.cg.shared.global [%0], [%1], 16, 0;}"
+  if constexpr (kOnce) {
+    asm volatile(WL_EITHER(".L2::cache_hint", ", %3")::"r"(destination), "l"(source), "r"(int{wanted}),
+                 "l"(first_to_leave())
+                 : "memory");
+  } else {
+    asm volatile(WL_EITHER("", "")::"r"(destination), "l"(source), "r"(int{wanted}) : "memory");
+  }
+#undef WL_EITHER
 }
 
 /// The same for 4 bytes.

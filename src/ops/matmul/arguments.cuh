@@ -5,7 +5,7 @@
 
 namespace warploom::device {
 
-inline constexpr int kMostEpilogueInputs = 6, kMostEpilogueOutputs = 4;
+inline constexpr int kMostEpilogueInputs = 6, kMostPrologueInputs = 2, kMostEpilogueOutputs = 4;
 
 /// What a list of offsets divides: nothing, the rows of `a` among several matrices `b`, or the sum into several
 /// results.
@@ -57,12 +57,13 @@ struct ProductArguments {
   void* partial_sums;
   IntVector ends, scatter;
   int* error_flag;
-  Strided inputs[kMostEpilogueInputs];  ///< A number's bits are in `row`.
+  /// The epilogue's, and then the prologue's. A number's bits are in `row`.
+  Strided inputs[kMostEpilogueInputs + kMostPrologueInputs];
   Strided outputs[kMostEpilogueOutputs];
 };
 
 struct HopperProductArguments {
-  TensorMap a_map, b_maps[2], output_maps[kMostEpilogueOutputs];
+  TensorMap a_map, last_rows_map, b_maps[2], output_maps[kMostEpilogueOutputs];
   ProductArguments product;
 };
 

@@ -28,10 +28,10 @@ constexpr std::array<std::array<int, 2>, 13> kTiles{{{128, 256},
 /// A model of the Hopper kernel's time, fitted on an H100.
 class HopperModel {
  public:
-  HopperModel(const Problem& problem, const GpuInfo& gpu)
+  HopperModel(const Problem& problem, const GpuInfo& gpu, Tier tier)
       : problem_(problem),
         gpu_(gpu),
-        staging_(problem.traits, Tier::hopper, gpu.architecture),
+        staging_(problem.traits, tier, gpu.architecture),
         stages_(divide_up<std::int64_t>(staging_.depth(problem) * size_of(staging_.traits().a.type), 128)) {
     if (problem.traits.grouping == device::kGroupedDepth) stages_ = stages_ / problem.arguments.matrices + 1;
   }
@@ -41,7 +41,7 @@ class HopperModel {
     const bool can_split = problem_.traits.grouping == device::kUngrouped && !problem_.traits.batch_invariant;
     for (const auto& [rows, columns] : kTiles) {
       for (const Sharing sharing : {kSharesNothing, kSharesB, kSharesA}) {
-        HopperShape shape{rows, columns, sharing};
+        HopperShape shape{rows, columns, sharing, false, staging_.leaves_codes()};
         if (flaw_of(shape, staging_.traits(), problem_.sides()) != nullptr) continue;
         const std::int64_t blocks = blocks_for(shape);
         visit(shape, microseconds(shape, blocks, 1));
@@ -85,6 +85,13 @@ class HopperModel {
   std::int64_t stages_;
 };
 
+template <class Visit>
+void for_each_hopper_shape(const Problem& problem, const GpuInfo& gpu, const Visit& visit) {
+  HopperModel(problem, gpu, Tier::hopper).for_each_shape(visit);
+  if (Staging(problem.traits, Tier::hopper_widening, gpu.architecture).leaves_codes())
+    HopperModel(problem, gpu, Tier::hopper_widening).for_each_shape(visit);
+}
+
 std::int64_t tiles_of(const Problem& problem, const WarpShape& shape) {
   const device::ProductArguments& args = problem.arguments;
   const int matrices =
@@ -125,7 +132,8 @@ Choice::EngineName engine_for(const Problem& problem, const GpuInfo& gpu) {
 int Choice::size_class() const {
   const auto log = [](int size) { return static_cast<int>(std::bit_width<unsigned>(size)); };
   return engine | (hopper.rows / 64) << 2 | (hopper.columns / 32) << 5 | hopper.sharing << 9 |
-         (hopper.split ? 1 << 11 : 0) | log(warp.rows) << 12 | log(warp.columns) << 16 | (warp.split ? 1 << 20 : 0);
+         (hopper.split ? 1 << 11 : 0) | log(warp.rows) << 12 | log(warp.columns) << 16 | (warp.split ? 1 << 20 : 0) |
+         (hopper.widens ? 1 << 21 : 0);
 }
 
 Choice choose(const Problem& problem, const GpuInfo& gpu) {
@@ -138,16 +146,16 @@ Choice choose(const Problem& problem, const GpuInfo& gpu) {
 
 HopperChoice choose_hopper(const Problem& problem, const GpuInfo& gpu) {
   HopperChoice best{{}, HUGE_VAL};
-  HopperModel(problem, gpu).for_each_shape([&](const HopperShape& shape, double microseconds) {
+  for_each_hopper_shape(problem, gpu, [&](const HopperShape& shape, double microseconds) {
     if (microseconds < best.microseconds) best = {shape, microseconds};
   });
   return best;
 }
 
 std::vector<HopperShape> plausible_hopper_shapes(const Problem& problem, const GpuInfo& gpu) {
-  const double limit = 1.6 * choose_hopper(problem, gpu).microseconds;
+  const double limit = 1.9 * choose_hopper(problem, gpu).microseconds;
   std::vector<HopperShape> shapes;
-  HopperModel(problem, gpu).for_each_shape([&](const HopperShape& shape, double microseconds) {
+  for_each_hopper_shape(problem, gpu, [&](const HopperShape& shape, double microseconds) {
     if (microseconds <= limit) shapes.push_back(shape);
   });
   return shapes;
@@ -181,10 +189,17 @@ const char* flaw_of(const HopperShape& shape, const Traits& staged, int sides) {
   if (shape.rows == 192 || shape.rows * shape.columns > 128 * 256) return "the sums do not fit the registers";
   if (shape.columns % (sides * (staged.b.major == device::kRowMajor ? 64 : 32)) != 0)
     return "the columns do not suit this layout";
+  const bool widens = staged.a.bits() > staged.b.bits();
+  if (widens && shape.columns * staged.b.bits() / 2 > 4 * 32 * widening_warps(shape, staged))
+    return "there are too many codes to widen";
   if (shape.sharing == kSharesNothing) return nullptr;
-  if (staged.grouping == device::kGroupedDepth || (staged.a.indexed && shape.sharing == kSharesA))
+  if (staged.grouping == device::kGroupedDepth || (shape.sharing == kSharesA ? staged.a.indexed : widens))
     return "only the copy engine's loads can be shared";
   return nullptr;
+}
+
+int widening_warps(const HopperShape& shape, const Traits& staged) {
+  return staged.a.bits() > staged.b.bits() && shape.rows == 64 ? 8 : 4;
 }
 
 bool has_folds(const Epilogue& epilogue) {

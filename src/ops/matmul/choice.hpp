@@ -14,6 +14,7 @@ struct HopperShape {
   int rows = 0, columns = 0;  ///< The columns of both sides of a paired product.
   Sharing sharing = kSharesNothing;
   bool split = false;
+  bool widens = false;  ///< Quantised weights are widened in the kernel, and not by one before it.
 };
 
 struct WarpShape {
@@ -49,6 +50,8 @@ std::vector<HopperShape> plausible_hopper_shapes(const Problem& problem, const G
 const char* hopper_objection(const Traits& traits, const GpuInfo& gpu);
 const char* flaw_of(const HopperShape& shape, const Traits& staged, int sides);
 
+/// With one warpgroup multiplying, there is room for two that widen.
+int widening_warps(const HopperShape& shape, const Traits& staged);
 bool has_folds(const Epilogue& epilogue);
 /// Of one matrix, or on average of one group.
 int typical_rows(const Problem& problem);

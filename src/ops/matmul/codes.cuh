@@ -10,25 +10,39 @@ namespace warploom::device {
 template <class Format>
 inline constexpr int kUsualZero = Format::kPacking == kUnsignedNibbles ? 8 : 0;
 
-template <class Format>
-WL_DEVICE const auto* scale_address(const ScaleGrid& grid, int batch, int head, int row, int column) {
-  return static_cast<const typename Format::Scale*>(grid.scales.data) +
-         grid.offset<Format::kTiledScales>(grid.scales, batch, head, row, column);
-}
-
 /// A scale and a zero as they are stored, so that loading them waits for nothing.
 template <class Format>
 struct StoredScale {
   typename Format::Scale scale;
   u8 zero;
+};
 
-  WL_DEVICE void load(const ScaleGrid& grid, int batch, int head, int block_row, int depth) {
-    const int column = depth / grid.block_depth;
-    scale = *scale_address<Format>(grid, batch, head, block_row, column);
-    zero = Format::kHasZeros
-               ? static_cast<const u8*>(grid.zeros.data)[grid.offset<false>(grid.zeros, batch, head, block_row, column)]
-               : kUsualZero<Format>;
+/// The scales and zeros of one row of codes.
+template <class Format>
+class ScaleRow {
+  using Scale = typename Format::Scale;
+
+ public:
+  WL_DEVICE void begin(const ScaleGrid& grid, int batch, int head, int row) {
+    const int block_row = grid.block_row(batch, head, row);
+    scales_ = static_cast<const Scale*>(grid.scales.data) +
+              grid.offset<Format::kTiledScales>(grid.scales, batch, head, block_row, 0);
+    if constexpr (Format::kHasZeros) zeros_ = address_of<u8>(grid.zeros, batch, head, block_row);
   }
+
+  WL_DEVICE const Scale* scale_at(const ScaleGrid& grid, int column) const {
+    return scales_ + grid.offset<Format::kTiledScales>(grid.scales, 0, 0, 0, column);
+  }
+  WL_DEVICE const u8* zero_at(const ScaleGrid& grid, int column) const { return zeros_ + column * grid.zeros.column; }
+
+  WL_DEVICE StoredScale<Format> load(const ScaleGrid& grid, int depth) const {
+    const int column = depth / grid.block_depth;
+    return {*scale_at(grid, column), Format::kHasZeros ? *zero_at(grid, column) : u8{kUsualZero<Format>}};
+  }
+
+ private:
+  const Scale* scales_;
+  const u8* zeros_;
 };
 
 /// Turns a word of integer or floating codes, less their zero, into pairs of the 16-bit type T. All are exact.

@@ -253,7 +253,7 @@ class CublasLtEngine final : public Engine {
       return "cannot keep to a target or a limit on shared memory";
     if (traits.batch_invariant) return "is not batch-invariant";
     if (!traits.is_one_plain_batch) return "takes one plain batch";
-    if (!problem.epilogue->affine) return "can only scale and add a bias";
+    if (!problem.epilogue->affine || problem.prologue) return "can only scale and add a bias";
     const std::optional<int> bias = problem.epilogue->affine->bias;
     if (traits.a.major == device::kAnyStrides || traits.b.major == device::kAnyStrides || traits.aligned_outputs != 1 ||
         (bias && !traits.has_aligned_bias))

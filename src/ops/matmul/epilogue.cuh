@@ -5,74 +5,16 @@
 #include "device/ptx/mma.cuh"
 #include "device/ptx/sync.cuh"
 #include "device/ptx/tma.cuh"
-#include "ops/matmul/strip.cuh"
+#include "ops/matmul/formula_inputs.cuh"
 
 namespace warploom::device {
-
-/// The inputs from number `kFirst` on, for `kColumns` of a strip, in the accumulator's layout.
-template <class Config, int kColumns, int kFirst = 0, bool kNone = kFirst == Config::kInputs>
-struct EpilogueInputs {
-  WL_DEVICE void load(const ProductArguments& /*args*/, const Strip& /*strip*/, int /*column*/) {}
-  static WL_DEVICE void prefetch(const ProductArguments& /*args*/, const Work& /*work*/, int /*row*/) {}
-  WL_DEVICE void give(typename Config::Values& /*values*/, int /*i*/) const {}
-};
-
-template <class Config, int kColumns, int kFirst>
-struct EpilogueInputs<Config, kColumns, kFirst, false> {
-  using Input = typename Config::template Input<kFirst>;
-  using T = typename Input::Type;
-  static constexpr int kHalves = Input::kAlongRows ? 2 : 1, kPairs = Input::kAlongColumns ? kColumns / 8 : 1;
-
-  WL_DEVICE void load(const ProductArguments& args, const Strip& strip, int first_column) {
-    const Strided& view = args.inputs[kFirst];
-    WL_UNROLL for (int i = 0; i < kHalves * kPairs; ++i) {
-      const int row = Input::kAlongRows ? strip.rows[i / kPairs] : 0;
-      const int column = Input::kAlongColumns ? first_column + thread_column() + i % kPairs * 8 : 0;
-      const T* source =
-          address_of<T>(view, strip.batch, strip.head, row) + (Input::kInPairs ? column : column * view.column);
-      pairs[i].clear();
-      if constexpr (Input::kIsNumber) {
-        pairs[i].words[0] = view.row;
-      } else if (row >= 0 && column < args.columns) {
-        if constexpr (Input::kInPairs) {
-          pairs[i].load(source);
-        } else {
-          pairs[i].load_one(0, source);
-          if (Input::kAlongColumns && column + 1 < args.columns) pairs[i].load_one(1, source + view.column - 1);
-        }
-      }
-    }
-    rest.load(args, strip, first_column);
-  }
-
-  /// Brings `kColumns` of a strip into L2.
-  static WL_DEVICE void prefetch(const ProductArguments& args, const Work& work, int first_row) {
-    const int row = Input::kAlongRows ? first_row + lane_index() % 16 : 0;
-    if (Input::kInPairs && !Config::kScattered && row < work.row_end) {
-      constexpr int kLine = 128 / sizeof(T), kSharers = Input::kAlongRows ? 2 : kWarpSize;
-      const T* start = address_of<T>(args.inputs[kFirst], work.batch, work.head, row) + work.column;
-      const int end = min(kColumns, args.columns - work.column);
-      for (int column = lane_index() * kSharers / kWarpSize * kLine; column < end; column += kSharers * kLine)
-        ptx::prefetch(start + column);
-    }
-    decltype(rest)::prefetch(args, work, first_row);
-  }
-
-  WL_DEVICE void give(typename Config::Values& values, int i) const {
-    Input::in(values) = pairs[i / 2 % kHalves * kPairs + i / 4 % kPairs][Input::kAlongColumns ? i % 2 : 0];
-    rest.give(values, i);
-  }
-
-  Packed<T, 2> pairs[kHalves * kPairs];
-  EpilogueInputs<Config, kColumns, kFirst + 1> rest;
-};
 
 /// A strip of `kColumns` goes out in chunks. Each passes through a slot of shared memory that is the warp's own, so
 /// that stores are whole lines, and the copy engine can make them while the warp goes on.
 template <class Config, int kColumns>
 class Epilogue {
   static constexpr int kChunk = Config::kChunkColumns, kCount = kChunk / 2;
-  using Inputs = EpilogueInputs<Config, kChunk>;
+  using Inputs = FormulaInputs<Config, kChunk>;
 
  public:
   struct alignas(Config::kSlotBytes / 2) Slots {
@@ -84,7 +26,7 @@ class Epilogue {
       : args_(args), slots_(slots), maps_(maps) {}
 
   WL_DEVICE void prefetch(const Work& work, int row) const {
-    if constexpr (!Config::kSplit) EpilogueInputs<Config, kColumns>::prefetch(args_, work, row);
+    if constexpr (!Config::kSplit) FormulaInputs<Config, kColumns>::prefetch(args_, work, row);
   }
 
   /// Of a paired product, `sums` has the first's columns and then the second's.

@@ -8,7 +8,7 @@
 namespace warploom::matmul_ops {
 
 /// What becomes of each sum of a product: scalar formulas over the variables "product", "second" if it is paired, and
-/// one for each input.
+/// one for each input. A prologue has the same form: there "product" is an element of the left factor.
 struct Epilogue {
   struct Input {
     DType dtype;

@@ -11,9 +11,8 @@ namespace {
 
 class HopperLauncher final : public ProductLauncher {
  public:
-  HopperLauncher(const Problem& problem, const GpuInfo& gpu, Knobs& knobs)
-      : ProductLauncher(problem, gpu, Tier::hopper) {
-    const HopperShape usual = choose_hopper(problem, gpu).shape;
+  HopperLauncher(const Problem& problem, const GpuInfo& gpu, const HopperShape& usual, Knobs& knobs)
+      : ProductLauncher(problem, gpu, usual.widens ? Tier::hopper_widening : Tier::hopper) {
     shape_.rows = knobs.choose("rows", usual.rows, 64, 256, 64);
     shape_.columns = knobs.choose("columns", usual.columns, 32, 256, 32);
     shape_.sharing = static_cast<Sharing>(knobs.choose("sharing", usual.sharing, kSharesNothing, kSharesA));
@@ -22,6 +21,11 @@ class HopperLauncher final : public ProductLauncher {
              shape_.columns / sides() * (shape_.sharing == kSharesA ? 2 : 1), 128 / size_of(traits().a.type),
              gpu.multiprocessors / blocks()};
     choose_schedule(knobs, usual.split);
+    prefetch_ = knobs.choose("prefetch", 0, 0, 16);
+    skips_ = knobs.choose("skips", 1, 0, 1);
+    promote_ = knobs.choose("promote", 0, 0, 1);
+    if (staging_.leaves_codes())
+      code_stages_ = knobs.choose("code_stages", std::clamp(40960 / code_slot_bytes(), 2, 8), 2, 16);
 
     // Whatever the ring leaves goes to the slots, up to a whole tile, so that no store has to be waited for.
     slots_ = slots_for(shape_.columns / sides());
@@ -42,26 +46,41 @@ class HopperLauncher final : public ProductLauncher {
   int blocks() const { return shape_.sharing == kSharesNothing ? 1 : 2; }
   int warps() const { return shape_.rows == 64 ? 4 : 8; }
 
+  int producer_warps() const { return widening_warps(shape_, traits()); }
+
+  int code_slot_bytes() const {
+    const FactorTraits& b = traits().b;
+    if (!staging_.leaves_codes()) return 32;
+    const int words = (b.scaled ? (b.bits() == 4 && b.depth_to_scale == 16 ? 2 : 1) : 0) + (b.has_zeros ? 1 : 0);
+    return round_up(shape_.columns * b.bits() / 2, 32 * producer_warps()) * (16 + 4 * words) + 48;
+  }
+
   int shared_bytes() const {
     const int scale_columns = std::gcd<int>(traits().b.rows_to_scale, shape_.columns / sides());
-    const int scales = (traits().a.scaled ? shape_.rows : 0) + (traits().b.scaled ? shape_.columns / scale_columns : 0);
-    return round_up(
-        stages_ * ((shape_.rows + shape_.columns) * 128 + 4 * scales + 16) + warps() * slots_.count * slots_.bytes + 16,
-        1024);
+    const int scales = (traits().a.scaled ? shape_.rows : 2) +
+                       (traits().b.scaled && !staging_.leaves_codes() ? shape_.columns / scale_columns : 2);
+    const int stage = (shape_.rows + shape_.columns) * 128 + 4 * scales + 16;
+    return round_up(stages_ * stage + code_stages_ * code_slot_bytes() + warps() * slots_.count * slots_.bytes, 1024);
   }
 
   KernelSource product_source() const override {
-    const bool has_loaders =
-        traits().a.indexed || traits().grouping != device::kUngrouped || traits().a.scaled || traits().b.scaled;
+    const bool threads_copy = traits().a.indexed || traits().grouping == device::kGroupedDepth;
+    const int registers = producer_warps() == 8                  ? 128
+                          : staging_.leaves_codes()              ? 120
+                          : threads_copy && !staging_.promotes() ? 72
+                                                                 : 40;
     return source_with("matmul_hopper", "ops/matmul/hopper_kernel.cuh", slots_, splits_ != 1)
         .constant("kTileRows", shape_.rows)
         .constant("kTileColumns", shape_.columns)
         .constant("kSharesA", shape_.sharing == kSharesA)
         .constant("kSharesB", shape_.sharing == kSharesB)
         .constant("kStages", stages_)
-        .constant("kProducerRegisters", !has_loaders          ? 40
-                                        : staging_.promotes() ? 40
-                                                              : 72)
+        .constant("kCodeStages", code_stages_)
+        .constant("kPrefetchStages", prefetch_)
+        .constant("kSkipsRows", skips_ != 0)
+        .constant("kProducerWarps", producer_warps())
+        .constant("kProducerRegisters", registers)
+        .constant("kConsumerRegisters", producer_warps() == 8 ? 504 - 2 * registers : (504 - registers) / 16 * 8)
         .constant("kSharedBytes", shared_bytes());
   }
 
@@ -69,7 +88,7 @@ class HopperLauncher final : public ProductLauncher {
     if (own.indexed || matrices.element_count() == 0) return {};
     const int sharers = shared ? 2 : 1;
     return own.major == device::kDepthMajor
-               ? make_tensor_map(matrices, {1, 1, lines / sharers, tile_.depth}, traits().tf32)
+               ? make_tensor_map(matrices, {1, 1, lines / sharers, tile_.depth}, traits().tf32, promote_ != 0)
                : make_tensor_map(matrices.transpose(2, 3), {1, 1, tile_.depth / sharers, 64});
   }
 
@@ -77,20 +96,23 @@ class HopperLauncher final : public ProductLauncher {
     device::HopperProductArguments arguments{
         .a_map = factor_map(problem.a.data, traits().a, shape_.rows, shape_.sharing == kSharesA),
         .product = problem.arguments};
-    for (int side = 0; side < sides(); ++side)
+    if (const int rest = problem.arguments.rows % shape_.rows; rest != 0 && traits().a.major == device::kDepthMajor)
+      arguments.last_rows_map = factor_map(problem.a.data, traits().a, rest, false);
+    for (int side = 0; side < sides() && !staging_.leaves_codes(); ++side)
       arguments.b_maps[side] =
           factor_map(problem.b[side].data, traits().b, shape_.columns / sides(), shape_.sharing == kSharesB);
     for (int i = 0; i < std::ssize(epilogue_->outputs) && splits_ == 1; ++i) {
       if ((traits().aligned_outputs >> i & 1) != 0 && epilogue_->outputs[i].folding == device::kNotFolded)
         arguments.output_maps[i] = make_tensor_map(problem.output(i), {1, 1, 16, slots_.chunk_columns});
     }
-    kernel.launch({std::min(tiles, tile_.at_once) * blocks(), 32 * warps() + 128, shared_bytes(), blocks()}, arguments,
-                  stream);
+    kernel.launch(
+        {std::min(tiles, tile_.at_once) * blocks(), 32 * (warps() + producer_warps()), shared_bytes(), blocks()},
+        arguments, stream);
   }
 
   HopperShape shape_;
   Slots slots_{};
-  int stages_ = 0;
+  int stages_ = 0, code_stages_ = 1, prefetch_ = 0, skips_ = 1, promote_ = 0;
 };
 
 class HopperEngine final : public Engine {
@@ -104,7 +126,11 @@ class HopperEngine final : public Engine {
   }
 
   std::unique_ptr<Launcher> configure(const Operation& operation, const GpuInfo& gpu, Knobs& knobs) const override {
-    return std::make_unique<HopperLauncher>(as_problem(operation), gpu, knobs);
+    const Problem& problem = as_problem(operation);
+    HopperShape usual = choose_hopper(problem, gpu).shape;
+    if (Staging(problem.traits, Tier::hopper_widening, gpu.architecture).leaves_codes())
+      usual.widens = knobs.choose("widens", usual.widens ? 1 : 0, 0, 1) != 0;
+    return std::make_unique<HopperLauncher>(problem, gpu, usual, knobs);
   }
 
   std::vector<Config> alternatives(const Operation& operation, const GpuInfo& gpu,
@@ -115,6 +141,8 @@ class HopperEngine final : public Engine {
                          {"columns", shape.columns},
                          {"sharing", shape.sharing},
                          {"splits", shape.split ? 0 : 1}});
+      if (Staging(as_problem(operation).traits, Tier::hopper_widening, gpu.architecture).leaves_codes())
+        configs.back()["widens"] = shape.widens ? 1 : 0;
     }
     return configs;
   }

@@ -5,6 +5,7 @@
 #include "device/ptx/wgmma_shared.cuh"
 #include "device/warpgroup_product.cuh"
 #include "ops/matmul/hopper_producer.cuh"
+#include "ops/matmul/prologue.cuh"
 
 namespace warploom::device {
 
@@ -28,7 +29,7 @@ class ProductConsumer {
   WL_DEVICE void run() {
     Layout::for_each_tile(args_, [&](const Work& work) {
       const int blocks = divide_up(work.depth_end - work.depth, Layout::kDepth);
-      if (work.row + group_row_ >= work.row_end) {
+      if (Config::kSkipsRows && work.row + group_row_ >= work.row_end) {
         for (int block = 0; block < blocks; ++block) {
           cursor_.wait_until_full(shared_.pipeline);
           release(cursor_);
@@ -39,6 +40,8 @@ class ProductConsumer {
       Accumulator<kColumns, typename Config::Sum> sums[kStrips];
       if constexpr (Config::kPromotes) {
         sum_outside(sums, blocks);
+      } else if constexpr (Config::kHasPrologue) {
+        sum_with_prologue(sums, work);
       } else {
         sum_inside(sums, blocks);
       }
@@ -52,7 +55,7 @@ class ProductConsumer {
  private:
   WL_DEVICE void wait_for_stage() {
     cursor_.wait_until_full(shared_.pipeline);
-    if constexpr (A::kIndexed || Config::kGrouping == kGroupedDepth) ptx::fence_for_async_readers();
+    if constexpr (Layout::kThreadsWriteTiles) ptx::fence_for_async_readers();
   }
 
   WL_DEVICE void release(Cursor<Config::kStages>& cursor) {
@@ -71,7 +74,7 @@ class ProductConsumer {
     const TileDescriptor b(shared_.b[cursor_.stage()][0]);
     const int row = group_row_ + 64 * strip;
     WL_UNROLL for (int k = 0; k < Layout::kDepth; k += Layout::kDepth / 4) {
-      ptx::SharedWgmma<N, Partial>::template issue<typename A::Type, typename B::Type, kTransposeA, kTransposeB>(
+      ptx::SharedWgmma<N, Partial>::template issue<typename A::Type, typename Layout::Right, kTransposeA, kTransposeB>(
           d.values, kTransposeA ? a.at(k, row) : a.at(row, k), kTransposeB ? b.at(k, column) : b.at(column, k),
           accumulate || k > 0);
     }
@@ -99,6 +102,44 @@ class ProductConsumer {
     release(in_use);
   }
 
+  /// The left factor passes through registers. One warpgroup prepares its own while the other multiplies.
+  WL_DEVICE void sum_with_prologue(Accumulator<kColumns> (&sums)[kStrips], const Work& work) {
+    using T = typename A::Type;
+    Prologue<Config, Layout::kDepth> prologues[kStrips];
+    WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+      sums[strip].clear();
+      prologues[strip].load(args_, work, work.row + warp_row_ + 64 * strip, work.depth);
+    }
+    WL_NO_UNROLL for (int depth = work.depth; depth < work.depth_end; depth += Layout::kDepth) {
+      wait_for_stage();
+      const TileDescriptor b(shared_.b[cursor_.stage()][0]);
+      Operand<T, Layout::kDepth> left[kStrips];
+      WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+        const int row = warp_row_ + 64 * strip;
+        WL_UNROLL for (int k = 0; k < Layout::kDepth; k += 16) {
+          if constexpr (A::kMajor == kRowMajor) {
+            load_transposed_step(left[strip].steps[k / 16], shared_.a[cursor_.stage()], row, k);
+          } else {
+            load_operand_step(left[strip].steps[k / 16], shared_.a[cursor_.stage()], row, k);
+          }
+        }
+        prologues[strip].apply(left[strip].steps);
+        prologues[strip].load(args_, work, work.row + row, depth + Layout::kDepth);
+        pin(left[strip]);
+        pin(sums[strip]);
+      }
+      ptx::fence_products();
+      WL_UNROLL for (int i = 0; i < 4 * kStrips; ++i) {
+        const int k = i % 4 * 16;
+        ptx::Wgmma<kColumns>::template issue<T, B::kMajor == kRowMajor>(
+            sums[i / 4].values, left[i / 4].steps[i % 4], B::kMajor == kRowMajor ? b.at(k, 0) : b.at(0, k), true);
+      }
+      ptx::commit_products();
+      WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) finish_products<0>(sums[strip], left[strip]);
+      release(cursor_);
+    }
+  }
+
   /// Tensor cores truncate as they add, and keep only 14 bits of a sum of FP8. So each stage's sum is added, and
   /// scaled, outside them, while the other warpgroup multiplies.
   WL_DEVICE void sum_outside(Accumulator<kColumns> (&sums)[kStrips], int blocks) {
@@ -107,7 +148,7 @@ class ProductConsumer {
     Accumulator<kWidth, Partial> part;
     WL_NO_UNROLL for (int block = 0; block < blocks; ++block) {
       wait_for_stage();
-      const float* b_scales = shared_.b_scales[B::kScaled ? cursor_.stage() : 0];
+      const float* b_scales = shared_.b_scales[cursor_.stage()];
       WL_UNROLL for (int piece = 0; piece < kStrips * kPieces; ++piece) {
         const int strip = piece / kPieces, first = piece % kPieces * kWidth;
         const bool last = piece + 1 == kStrips * kPieces;
@@ -155,7 +196,8 @@ extern "C" __global__ void __launch_bounds__(HopperProductLayout<Config>::kThrea
   auto& shared = shared_memory<Layout::Shared>();
   const int warp = warp_index();
   if (threadIdx.x == kWarpSize) {
-    shared.pipeline.init(4 * Layout::kWarpgroups * Layout::kBlocks, Layout::kLoadingWarps);
+    shared.pipeline.init(4 * Layout::kWarpgroups * Layout::kBlocks,
+                         Layout::kLoadingWarps == 1 ? 1 : 1 + Layout::kLoadingWarps);
     ptx::Barrier::fence_init();
   }
   if constexpr (Config::kGrouping == kUngrouped) {
@@ -171,12 +213,12 @@ extern "C" __global__ void __launch_bounds__(HopperProductLayout<Config>::kThrea
   }
   ptx::wait_for_previous_kernel();
 
-  if (warp < 4) {
-    if constexpr (Layout::kWarpgroups > 1) ptx::shrink_registers<Config::kProducerRegisters>();
-    if (warp < Layout::kLoadingWarps) ProductProducer<Config>(args, shared).run();
+  if (warp < Layout::kProducerWarps) {
+    if constexpr (Layout::kThreads > 256) ptx::shrink_registers<Config::kProducerRegisters>();
+    if (warp < Layout::kLoadingWarps) ProductProducer<Config>(args, shared).run(warp);
   } else {
-    if constexpr (Layout::kWarpgroups > 1) ptx::grow_registers<(504 - Config::kProducerRegisters) / 16 * 8>();
-    ProductConsumer<Config>(args, shared, warp - 4).run();
+    if constexpr (Layout::kThreads > 256) ptx::grow_registers<Config::kConsumerRegisters>();
+    ProductConsumer<Config>(args, shared, warp - Layout::kProducerWarps).run();
   }
   // A block's barriers must outlive its partner's last release.
   if constexpr (Layout::kBlocks > 1) {

@@ -14,29 +14,45 @@ struct HopperProductLayout {
                        kSideColumns = kColumns / Config::kSides;
   static constexpr int kDepth = 128 / sizeof(typename A::Type);
   static constexpr int kWarpgroups = kRows == 64 ? 1 : 2, kStrips = kRows / 64 / kWarpgroups;
-  static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupSize;
+  static constexpr int kProducerWarps = Config::kProducerWarps,
+                       kThreads = kWarpgroups * kWarpgroupSize + kProducerWarps * kWarpSize;
   /// The two blocks of a cluster make neighbouring tiles, and fetch what those share once.
   static constexpr int kBlocksDown = Config::kSharesB ? 2 : 1, kBlocksAcross = Config::kSharesA ? 2 : 1;
   static constexpr int kBlocks = kBlocksDown * kBlocksAcross;
   /// So many neighbouring columns have one scale.
   static constexpr int kScaleColumns = greatest_common_divisor(B::kRowsToScale, kSideColumns);
-  static constexpr bool kThreadsLoad = A::kIndexed || A::kScaled || B::kScaled || Config::kGrouping == kGroupedDepth;
-  static constexpr int kLoadingWarps = kThreadsLoad ? 4 : 1;
+  static constexpr bool kWidens = sizeof(typename A::Type) > sizeof(typename B::Type), kScalesSums = !kWidens &&
+                                                                                                     (A::kScaled ||
+                                                                                                      B::kScaled);
+  static constexpr bool kThreadsWriteTiles = kWidens || A::kIndexed || Config::kGrouping == kGroupedDepth;
+  static constexpr int kLoadingWarps = kThreadsWriteTiles ? kProducerWarps : kScalesSums ? 2 : 1;
 
-  template <class Format, int kLines>
-  using Tile = Choose<Format::kMajor == kDepthMajor, SwizzledTile<typename Format::Type, kLines, kDepth>,
-                      SwizzledTile<typename Format::Type, kDepth, kLines>>;
-  using TileA = Tile<A, kRows>;
-  using TileB = Tile<B, kSideColumns>;
+  using Right = Choose<kWidens, typename A::Type, typename B::Type>;
+  template <class T, Major kMajor, int kLines>
+  using Tile = Choose<kMajor == kDepthMajor, SwizzledTile<T, kLines, kDepth>, SwizzledTile<T, kDepth, kLines>>;
+  using TileA = Tile<typename A::Type, A::kMajor, kRows>;
+  using TileB = Tile<Right, B::kMajor, kSideColumns>;
   using Writer = Epilogue<Config, kSideColumns>;
+
+  /// What a stage's weights are widened from: 16-byte chunks of codes, each with its scales and its zero.
+  static constexpr int kChunkDepth = B::kPacking == kWholeElements ? 16 : 32,
+                       kChunkScales = kChunkDepth == 32 && B::kDepthToScale == 16 ? 2 : 1;
+  static constexpr int kCodePasses =
+      kWidens ? divide_up(kColumns * kDepth / kChunkDepth, kProducerWarps* kWarpSize) : 1;
+  struct CodeSlot {
+    static constexpr int kPlaces = kWidens ? kProducerWarps * kWarpSize : 1;
+    uint4 chunks[kCodePasses][kPlaces];
+    u32 scales[kCodePasses * kChunkScales][B::kScaled ? kPlaces : 1], zeros[kCodePasses][B::kHasZeros ? kPlaces : 1];
+  };
 
   struct Shared {
     TileA a[Config::kStages];
     TileB b[Config::kStages][Config::kSides];  ///< One product spans both sides.
     typename Writer::Slots slots[4 * kWarpgroups];
+    CodeSlot codes[Config::kCodeStages];
     Pipeline<Config::kStages> pipeline;
-    float a_scales[A::kScaled ? Config::kStages : 1][A::kScaled ? kRows : 2];
-    float b_scales[B::kScaled ? Config::kStages : 1][B::kScaled ? kColumns / kScaleColumns : 2];
+    float a_scales[Config::kStages][kScalesSums && A::kScaled ? kRows : 2];
+    float b_scales[Config::kStages][kScalesSums && B::kScaled ? kColumns / kScaleColumns : 2];
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes);
 

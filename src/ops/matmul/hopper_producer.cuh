@@ -1,12 +1,56 @@
-// Fills the Hopper kernel's ring. The copy engine takes what it can; the warpgroup's threads copy scales, gathered
-// rows, and the last block of a group's depth, which must not run into the next group.
+// Fills the Hopper kernel's ring. The copy engine takes what it can. Threads widen quantised weights, and copy scales,
+// gathered rows, and the last block of a group's depth, which must not run into the next group.
 #pragma once
 
-#include "ops/matmul/codes.cuh"
-#include "ops/matmul/hopper_layout.cuh"
+#include "ops/matmul/hopper_widener.cuh"
 #include "ops/matmul/loader.cuh"
 
 namespace warploom::device {
+
+/// One warp copies the float32 scales that the sums of each stage are multiplied by.
+template <class Config>
+class SumScales {
+  using Layout = HopperProductLayout<Config>;
+  static constexpr int kLeft = Config::A::kScaled ? Layout::kRows : 0,
+                       kRight = Config::B::kScaled ? Layout::kColumns / Layout::kScaleColumns : 0;
+
+ public:
+  /// Rows and columns outside the result borrow the scales of one inside.
+  WL_DEVICE void begin(const ProductArguments& args, const Work& work) {
+    WL_UNROLL for (int i = 0; i < kLeft; i += kWarpSize) {
+      const int line = line_in_memory<typename Config::A>(args.a, work.row + i + lane_index(), work.row_end, args.rows);
+      left_rows_[i / kWarpSize] = args.a.grid.block_row(work.batch, work.head, max(line, 0));
+    }
+    WL_UNROLL for (int i = 0; i < kRight; i += kWarpSize) {
+      const int column = min(work.column + place(i) % Layout::kSideColumns, args.columns - 1);
+      right_rows_[i / kWarpSize] = right_grid(args, i).block_row(work.batch, work.head, column);
+    }
+  }
+
+  WL_DEVICE void copy(const ProductArguments& args, const Work& work, typename Layout::Shared& shared, int stage,
+                      int depth) const {
+    const auto one = [&](float& target, const ScaleGrid& grid, int row) {
+      ptx::copy_word(
+          shared_address(&target),
+          address_of<float>(grid.scales, work.batch, work.head, row) + depth / grid.block_depth * grid.scales.column,
+          4);
+    };
+    WL_UNROLL for (int i = 0; i < kLeft; i += kWarpSize)
+        one(shared.a_scales[stage][i + lane_index()], args.a.grid, left_rows_[i / kWarpSize]);
+    WL_UNROLL for (int i = 0; i < kRight; i += kWarpSize) {
+      if (i + lane_index() < kRight)
+        one(shared.b_scales[stage][i + lane_index()], right_grid(args, i), right_rows_[i / kWarpSize]);
+    }
+  }
+
+ private:
+  static WL_DEVICE int place(int i) { return min(i + lane_index(), kRight - 1) * Layout::kScaleColumns; }
+  static WL_DEVICE const ScaleGrid& right_grid(const ProductArguments& args, int i) {
+    return args.b[Config::kSides == 1 ? 0 : place(i) / Layout::kSideColumns].grid;
+  }
+
+  int left_rows_[kLeft / kWarpSize + 1], right_rows_[kRight / kWarpSize + 1];
+};
 
 template <class Config>
 class ProductProducer {
@@ -14,31 +58,30 @@ class ProductProducer {
   using A = typename Config::A;
   using B = typename Config::B;
   static constexpr bool kRagged = Config::kGrouping == kGroupedDepth;
-  static constexpr int kBScales = Layout::kColumns / Layout::kScaleColumns;
+  static constexpr int kThreads = Layout::kLoadingWarps * kWarpSize;
 
  public:
   WL_DEVICE ProductProducer(const HopperProductArguments& args, typename Layout::Shared& shared)
-      : maps_(args), args_(args.product), shared_(shared) {}
+      : maps_(args), args_(args.product), shared_(shared), widener_(args.product, shared) {}
 
   /// L2 stays coherent, so this may run while the previous kernel is still writing.
   WL_DEVICE void prefetch_first_tile() const {
     Layout::for_each_tile(args_, [&](const Work& work) {
-      const int depth = work.depth + lane_index() * Layout::kDepth;
-      if (lane_index() < Config::kStages && depth < work.depth_end && B::kMajor == kDepthMajor) {
-        const int first = work.column + blockIdx.x % Layout::kBlocksDown * (Layout::kSideColumns / 2);
-        WL_UNROLL for (int side = 0; side < Config::kSides; ++side)
-            ptx::prefetch_box(maps_.b_maps[side], origin<B>(args_.b[side], work, first, depth));
-      }
+      if (lane_index() < Config::kStages + Config::kPrefetchStages)
+        prefetch(work, work.depth + lane_index() * Layout::kDepth);
       return false;
     });
   }
 
-  WL_DEVICE void run() {
+  WL_DEVICE void run(int warp) {
     Layout::for_each_tile(args_, [&](const Work& work) {
+      if (work.depth == work.depth_end) return true;
       if constexpr (A::kIndexed || kRagged) a_loader_.begin(args_, args_.a, work, work.row, work.row_end);
       if constexpr (kRagged) b_loader_.begin(args_, args_.b[0], work, work.column, args_.columns);
-      find_scales(work);
-      for (int depth = work.depth; depth < work.depth_end; depth += Layout::kDepth) fill_stage(work, depth);
+      if constexpr (Layout::kWidens) widener_.begin(work);
+      if (Layout::kScalesSums && warp == 1) scales_.begin(args_, work);
+      WL_NO_UNROLL for (int depth = work.depth; depth < work.depth_end; depth += Layout::kDepth)
+          fill_stage(work, depth, warp);
       return true;
     });
   }
@@ -50,75 +93,63 @@ class ProductProducer {
                                          : box_origin(factor.view, work, depth, first);
   }
 
-  WL_DEVICE void fill_stage(const Work& work, int depth) {
+  WL_DEVICE void prefetch(const Work& work, int depth) const {
+    if (B::kMajor != kDepthMajor || Layout::kWidens || depth >= work.depth_end) return;
+    const int first = work.column + blockIdx.x % Layout::kBlocksDown * (Layout::kSideColumns / 2);
+    WL_UNROLL for (int side = 0; side < Config::kSides; ++side)
+        ptx::prefetch_box(maps_.b_maps[side], origin<B>(args_.b[side], work, first, depth));
+  }
+
+  WL_DEVICE void fill_stage(const Work& work, int depth, int warp) {
     ptx::Barrier& full = cursor_.wait_until_empty(shared_.pipeline);
     const int stage = cursor_.stage();
     const bool partial = kRagged && depth + Layout::kDepth > work.depth_end;
     const bool a_by_threads = A::kIndexed || partial, b_by_threads = B::kIndexed || partial;
-    if constexpr (Layout::kThreadsLoad) {
-      if (a_by_threads) a_loader_.start(args_, args_.a, shared_.a[stage], depth, work.depth_end);
-      if (b_by_threads) b_loader_.start(args_, args_.b[0], shared_.b[stage][0], depth, work.depth_end);
-      copy_scales(stage, depth);
-      if (A::kScaled || B::kScaled || a_by_threads || b_by_threads) full.include_own_copies();
-      __syncwarp();
-    }
-    if (threadIdx.x >= kWarpSize) {
-      if (lane_index() == 0) full.arrive();
-    } else if (ptx::elect_one()) {
-      full.arrive_expecting((a_by_threads ? 0 : sizeof shared_.a[0]) + (b_by_threads ? 0 : sizeof shared_.b[0]));
-      if (!a_by_threads)
-        load_boxes(shared_.a[stage], maps_.a_map, origin<A>(args_.a, work, work.row, depth), full,
-                   Layout::kBlocksAcross);
-      WL_UNROLL for (int side = 0; side < Config::kSides; ++side) {
-        if (b_by_threads) break;
-        load_boxes(shared_.b[stage][side], maps_.b_maps[side], origin<B>(args_.b[side], work, work.column, depth), full,
-                   Layout::kBlocksDown);
+    if (warp == 0 && ptx::elect_one()) start_boxes(work, depth, full, !a_by_threads, !b_by_threads && !Layout::kWidens);
+    if constexpr (Layout::kLoadingWarps > 1) {
+      const bool copies_scales = Layout::kScalesSums && warp == 1;
+      if constexpr (A::kIndexed || kRagged) {
+        if (a_by_threads) a_loader_.start(args_, args_.a, shared_.a[stage], depth, work.depth_end);
       }
+      if constexpr (kRagged) {
+        if (b_by_threads) b_loader_.start(args_, args_.b[0], shared_.b[stage][0], depth, work.depth_end);
+      }
+      if (copies_scales) scales_.copy(args_, work, shared_, stage, depth);
+      if (copies_scales || a_by_threads || b_by_threads) full.include_own_copies();
+      if constexpr (Layout::kWidens) widener_.fill(shared_.b[stage], depth, work.depth_end);
+      __syncwarp();
+      if (lane_index() == 0) full.arrive();
     }
     cursor_.advance();
   }
 
-  /// Rows and columns outside the result borrow the scales of one inside.
-  WL_DEVICE void find_scales(const Work& work) {
-    const int thread = static_cast<int>(threadIdx.x);
-    const auto first_scale = [&](const ScaleGrid& grid, int row) {
-      return address_of<float>(grid.scales, work.batch, work.head, grid.block_row(work.batch, work.head, row));
-    };
-    WL_UNROLL for (int i = 0; A::kScaled && i < divide_up(Layout::kRows, kWarpgroupSize); ++i) {
-      a_scales_[i] = first_scale(
-          args_.a.grid,
-          max(line_in_memory<A>(args_.a, work.row + thread + i * kWarpgroupSize, work.row_end, args_.rows), 0));
+  WL_DEVICE void start_boxes(const Work& work, int depth, ptx::Barrier& full, bool loads_a, bool loads_b) {
+    const int stage = cursor_.stage();
+    // The copy engine is slow to make rows that are not there, so the last tile has a shorter box.
+    const int rows = A::kMajor == kDepthMajor && Config::kGrouping == kUngrouped && !Config::kHasPrologue
+                         ? clamp(args_.rows - work.row, 0, Layout::kRows)
+                         : Layout::kRows;
+    full.arrive_expecting((loads_a ? 128 * rows : 0) + (loads_b ? sizeof shared_.b[0] : 0));
+    if (loads_a && rows == Layout::kRows) {
+      load_boxes(shared_.a[stage], maps_.a_map, origin<A>(args_.a, work, work.row, depth), full, Layout::kBlocksAcross);
+    } else if (loads_a && rows > 0) {
+      ptx::load_box(shared_address(&shared_.a[stage]), maps_.last_rows_map, origin<A>(args_.a, work, work.row, depth),
+                    full);
     }
-    WL_UNROLL for (int i = 0; B::kScaled && i < divide_up(kBScales, kWarpgroupSize); ++i) {
-      const int place = min(thread + i * kWarpgroupSize, kBScales - 1) * Layout::kScaleColumns;
-      const ScaleGrid& grid = args_.b[place / Layout::kSideColumns].grid;
-      b_scales_[i] = first_scale(grid, min(work.column + place % Layout::kSideColumns, args_.columns - 1));
-      b_steps_[i] = grid.scales.column;
-    }
-  }
-
-  WL_DEVICE void copy_scales(int stage, int depth) {
-    const int thread = static_cast<int>(threadIdx.x);
-    WL_UNROLL for (int i = 0; A::kScaled && i * kWarpgroupSize < Layout::kRows; ++i) {
-      if (thread + i * kWarpgroupSize >= Layout::kRows) break;
-      ptx::copy_word(shared_address(&shared_.a_scales[stage][thread + i * kWarpgroupSize]),
-                     a_scales_[i] + depth / args_.a.grid.block_depth * args_.a.grid.scales.column, 4);
-    }
-    WL_UNROLL for (int i = 0; B::kScaled && i * kWarpgroupSize < kBScales; ++i) {
-      if (thread + i * kWarpgroupSize >= kBScales) break;
-      ptx::copy_word(shared_address(&shared_.b_scales[stage][thread + i * kWarpgroupSize]),
-                     b_scales_[i] + depth / args_.b[0].grid.block_depth * b_steps_[i], 4);
-    }
+    WL_UNROLL for (int side = 0; side < Config::kSides && loads_b; ++side)
+        load_boxes(shared_.b[stage][side], maps_.b_maps[side], origin<B>(args_.b[side], work, work.column, depth), full,
+                   Layout::kBlocksDown);
+    if constexpr (Config::kPrefetchStages > 0) prefetch(work, depth + Config::kPrefetchStages * Layout::kDepth);
   }
 
   const HopperProductArguments& maps_;
   const ProductArguments& args_;
   typename Layout::Shared& shared_;
   Cursor<Config::kStages> cursor_;
-  TileLoader<A, typename Layout::TileA, kWarpgroupSize> a_loader_;
-  TileLoader<B, typename Layout::TileB, kWarpgroupSize> b_loader_;
-  const float *a_scales_[2], *b_scales_[2];
-  i64 b_steps_[2];
+  TileLoader<A, typename Layout::TileA, kThreads> a_loader_;
+  TileLoader<B, typename Layout::TileB, kThreads> b_loader_;
+  SumScales<Config> scales_;
+  Widener<Config> widener_;
 };
 
 }  // namespace warploom::device

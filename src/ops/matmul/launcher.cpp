@@ -11,7 +11,7 @@
 namespace warploom::matmul_ops {
 namespace {
 
-void add_inputs(KernelSource& source, const Epilogue& epilogue, const Traits& traits) {
+void add_inputs(KernelSource& source, const Epilogue& epilogue, const Traits& traits, int first) {
   std::string fields = fmt::format("{} product, second;", device_type(epilogue.sum)), list;
   for (std::size_t i = 0; i < epilogue.inputs.size(); ++i)
     fields += fmt::format(" {} {};", device_type(type_for(epilogue.inputs[i].dtype)), Epilogue::input_name(i));
@@ -24,12 +24,13 @@ void add_inputs(KernelSource& source, const Epilogue& epilogue, const Traits& tr
                       .constant("kAlongRows", input.along_rows)
                       .constant("kAlongColumns", input.along_columns)
                       .constant("kIsNumber", input.is_number)
-                      .constant("kInPairs", (traits.inputs_in_pairs >> i & 1) != 0)
+                      .constant("kInPairs", (traits.inputs_in_pairs >> (first + i) & 1) != 0)
                       .function(fmt::format("  static WL_DEVICE auto& in(Values& values) {{ return values.{}; }}\n",
                                             Epilogue::input_name(i))));
     list += fmt::format("Input{}, ", i);
   }
-  source.constant("kInputs", static_cast<int>(epilogue.inputs.size()))
+  source.constant("kFirstInput", first)
+      .constant("kInputs", static_cast<int>(epilogue.inputs.size()))
       .function(fmt::format("  template <int i> using Input = Nth<i, {}void>;\n", list));
 }
 
@@ -63,7 +64,10 @@ void add_outputs(KernelSource& source, const Epilogue& epilogue, const Traits& t
 }  // namespace
 
 ProductLauncher::ProductLauncher(const Problem& problem, const GpuInfo& gpu, Tier tier)
-    : gpu_(gpu), epilogue_(problem.epilogue), staging_(problem.traits, tier, gpu.architecture) {}
+    : gpu_(gpu),
+      epilogue_(problem.epilogue),
+      prologue_(problem.prologue),
+      staging_(problem.traits, tier, gpu.architecture) {}
 
 void ProductLauncher::choose_schedule(Knobs& knobs, bool splits) {
   band_ = knobs.choose("band", std::max(2048 / tile_.rows, 1), 1, 2048);
@@ -102,7 +106,14 @@ KernelSource ProductLauncher::source_with(std::string_view name, std::string_vie
       .constant("kChunkColumns", slots.chunk_columns)
       .constant("kSlotBytes", slots.bytes)
       .constant("kSlots", slots.count);
-  add_inputs(source, *epilogue_, traits());
+  source.constant("kIsPrologue", false).constant("kHasPrologue", prologue_ != nullptr);
+  if (prologue_) {
+    KernelSource before;
+    add_inputs(before.constant("kIsPrologue", true), *prologue_, traits(), static_cast<int>(epilogue_->inputs.size()));
+    add_outputs(before, *prologue_, traits(), false);
+    source.nested("Before", before);
+  }
+  add_inputs(source, *epilogue_, traits(), 0);
   add_outputs(source, *epilogue_, traits(), slots.bulk && !split);
   return source;
 }

@@ -39,7 +39,7 @@ class ProductLauncher : public Launcher {
   virtual void launch_product(const Problem& problem, int tiles, const Kernel& kernel, cuda::Stream stream) const = 0;
 
   GpuInfo gpu_;
-  std::shared_ptr<const Epilogue> epilogue_;
+  std::shared_ptr<const Epilogue> epilogue_, prologue_;
   Staging staging_;
   Tile tile_;
   int splits_ = 1;  ///< Zero is as many as fill the GPU.

@@ -116,8 +116,10 @@ Problem::Problem(const Request& request)
              .tf32 = request.options.tf32 && request.wide == f32,
              .fast_accumulation = request.options.fast_accumulation,
              .batch_invariant = request.batch_invariant,
-             .epilogue = request.epilogue->fingerprint},
-      epilogue(request.epilogue) {
+             .epilogue = request.epilogue->fingerprint,
+             .prologue = request.prologue ? request.prologue->fingerprint : std::array<char, 32>{}},
+      epilogue(request.epilogue),
+      prologue(request.prologue) {
   const Routing<Tensor> routing = request.routing != nullptr ? *request.routing : Routing<Tensor>{};
   const bool over_depth = traits.grouping == device::kGroupedDepth;
   // A weight gradient is the transposed gradient, whose rows were scattered, times the transposed input.
@@ -153,9 +155,10 @@ Problem::Problem(const Request& request)
   for (std::size_t i = 0; i < request.inputs.size(); ++i) {
     const Tensor input = with_four_axes(request.inputs[i]);
     device::Strided& view = arguments.inputs[i] = strided(input);
-    if (epilogue->inputs[i].is_number && device().is_gpu())
-      std::memcpy(&view.row, input.data(), size_of(input.dtype()));
-    if (epilogue->inputs[i].along_columns && arguments.columns % 2 == 0 &&
+    const bool after = i < epilogue->inputs.size();
+    const Epilogue::Input& kind = after ? epilogue->inputs[i] : prologue->inputs[i - epilogue->inputs.size()];
+    if (kind.is_number && device().is_gpu()) std::memcpy(&view.row, input.data(), size_of(input.dtype()));
+    if (kind.along_columns && (after ? arguments.columns : arguments.depth) % 2 == 0 &&
         has_aligned_rows(input, 2 * size_of(input.dtype())))
       traits.inputs_in_pairs |= 1 << i;
     if (epilogue->affine && epilogue->affine->bias == i) traits.has_aligned_bias = has_aligned_rows(input, 16);
@@ -191,8 +194,9 @@ int Problem::size_class(const GpuInfo& gpu) const { return choose(*this, gpu).si
 
 std::string Problem::describe_for_tuning() const {
   constexpr std::array kGroupings{"", ", grouped rows", ", grouped depth"};
-  return fmt::format("{} x {}{}{}{}{}", matmul_ops::describe(traits.a), matmul_ops::describe(traits.b),
-                     sides() == 2 ? ", paired" : "", kGroupings.at(traits.grouping), traits.tf32 ? ", tf32" : "",
+  return fmt::format("{} x {}{}{}{}{}{}", matmul_ops::describe(traits.a), matmul_ops::describe(traits.b),
+                     sides() == 2 ? ", paired" : "", prologue ? ", with a prologue" : "",
+                     kGroupings.at(traits.grouping), traits.tf32 ? ", tf32" : "",
                      traits.fast_accumulation ? ", fast accumulation" : "");
 }
 

@@ -32,7 +32,7 @@ struct Traits {
   bool is_one_plain_batch = true, has_aligned_bias = false, has_whole_chunks = false;
   /// Bits for each input that can be read in aligned pairs, and each output whose lines are whole aligned chunks.
   std::uint8_t inputs_in_pairs = 0, aligned_outputs = 0;
-  std::array<char, 32> epilogue{};
+  std::array<char, 32> epilogue{}, prologue{};
 };
 
 /// A factor of one call.
@@ -53,7 +53,7 @@ struct Request {
   DType wide;
   ProductOptions options;
   bool batch_invariant;
-  const std::shared_ptr<const Epilogue>& epilogue;
+  const std::shared_ptr<const Epilogue>&epilogue, &prologue;
   std::span<const Tensor> inputs, outputs;
 };
 
@@ -78,7 +78,7 @@ class Problem final : public Operation {
   Tensor output(int number) const;
 
   Traits traits;
-  const std::shared_ptr<const Epilogue>& epilogue;
+  const std::shared_ptr<const Epilogue>&epilogue, &prologue;  ///< The second may be null.
   Matrices a, b[2];
   /// All but the factors, and what engines choose.
   device::ProductArguments arguments{};

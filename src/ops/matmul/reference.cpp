@@ -100,10 +100,30 @@ class Reference {
     return all;
   }
 
+  /// `variables` are those of `formulas`, whose inputs start at number `first`.
+  void read_inputs(std::vector<double>& variables, const Epilogue& formulas, std::size_t first, const Part& part,
+                   i64 row, i64 column) const {
+    for (std::size_t i = 0; i < formulas.inputs.size(); ++i) {
+      const device::Strided& view = args_.inputs[first + i];
+      variables[2 + i] = element(view, formulas.inputs[i].dtype, offset_in(view, part.batch, part.head, row, column));
+    }
+  }
+
+  void apply_prologue(std::vector<double>& left, const Part& part) const {
+    const Epilogue& prologue = *problem_.prologue;
+    ExprProgram formula(cast(prologue.outputs[0].value, prologue.outputs[0].dtype), prologue.variable_names());
+    std::vector<double> variables(2 + prologue.inputs.size());
+    for (i64 i = 0; i < std::ssize(left); ++i) {
+      variables[0] = left[i];
+      read_inputs(variables, prologue, epilogue_.inputs.size(), part, i / args_.depth, i % args_.depth);
+      left[i] = formula.evaluate(variables);
+    }
+  }
+
   void compute(const Part& part) {
     if (part.first_row == part.end_row) return;
-    const std::vector<double> left =
-        values(problem_.a.arguments, problem_.traits.a, part, part.first_row, part.end_row);
+    std::vector<double> left = values(problem_.a.arguments, problem_.traits.a, part, part.first_row, part.end_row);
+    if (problem_.prologue) apply_prologue(left, part);
     const int blocks = divide_up(args_.columns, 16);
     // A thread takes 16 columns, which are whole blocks of any fold.
 #pragma omp parallel for schedule(dynamic) if (left.size() * args_.columns > 1 << 16)
@@ -129,10 +149,7 @@ class Reference {
           for (i64 i = 0; i < length; ++i) sum += x[i] * w[i];
           variables[side] = part.poisoned ? NAN : sum;
         }
-        for (std::size_t i = 0; i < epilogue_.inputs.size(); ++i) {
-          variables[2 + i] = element(args_.inputs[i], epilogue_.inputs[i].dtype,
-                                     offset_in(args_.inputs[i], part.batch, part.head, target, column));
-        }
+        read_inputs(variables, epilogue_, 0, part, target, column);
         for (std::size_t i = 0; i < formulas.size(); ++i)
           write(i, formulas[i].evaluate(variables), part, target, column);
       }

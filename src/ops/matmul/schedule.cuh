@@ -50,10 +50,12 @@ class Schedule {
       work.head = matrix % args_.heads;
       if constexpr (kGrouping == kGroupedDepth) limit_depth(work);
     }
-    const int down = divide_up(work.row_end - work.row, kRows), band = number / (args_.band * across_);
-    const int height = min(args_.band, down - band * args_.band), in_band = number - band * args_.band * across_;
+    const int down = divide_up(work.row_end - work.row, kRows),
+              tallest = kGrouping == kGroupedRows ? divide_up(down, divide_up(down, args_.band)) : args_.band;
+    const int band = number / (tallest * across_);
+    const int height = min(tallest, down - band * tallest), in_band = number - band * tallest * across_;
     const int column = in_band / height;
-    work.row += (band * args_.band + in_band - column * height) * kRows;
+    work.row += (band * tallest + in_band - column * height) * kRows;
     // Every other band runs backward, to begin with what the last left in L2.
     work.column = (band % 2 == 0 ? column : across_ - 1 - column) * kColumns;
     return true;

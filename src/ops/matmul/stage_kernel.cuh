@@ -56,6 +56,8 @@ class Stager {
 
   WL_DEVICE void widen(const Packed<Code, kElements>& codes, float (&values)[kStagedRun]) const {
     const ScaleGrid& grid = args_.source.grid;
+    ScaleRow<Format> row;
+    if constexpr (Format::kScaled) row.begin(grid, batch_, head_, line_);
     StoredScale<Format> stored{};
     WL_UNROLL for (int i = 0; i < kStagedRun; ++i) {
       if constexpr (kNibbles || sizeof(Code) == 1) {
@@ -67,8 +69,7 @@ class Stager {
         values[i] = codes[i];
       }
       const bool inside = start_ + i < args_.length;
-      if (Format::kScaled && inside && i % Format::kDepthToScale == 0)
-        stored.load(grid, batch_, head_, grid.block_row(batch_, head_, line_), start_ + i);
+      if (Format::kScaled && inside && i % Format::kDepthToScale == 0) stored = row.load(grid, start_ + i);
       values[i] = !inside           ? 0
                   : Format::kScaled ? (values[i] - stored.zero) * decode(stored.scale)
                                     : values[i] - kUsualZero<Format>;

@@ -23,8 +23,7 @@ bool multiplies_codes(const Traits& traits, Tier tier, int architecture) {
   return types_fit && scales_fit(traits.a) && scales_fit(traits.b) && traits.grouping != device::kGroupedDepth;
 }
 
-/// Whether the warp kernel can widen these weights in its registers.
-bool widens_in_registers(const FactorTraits& b, DType wide) {
+bool kernel_can_widen(const FactorTraits& b, DType wide) {
   const bool is_nvfp4 = b.packing == device::kFloatNibbles && b.scale_type == e4m3;
   return size_of(wide) == 2 && size_of(b.type) == 1 && b.major == kDepthMajor &&
          b.depth_to_scale >= (b.bits() == 8 || is_nvfp4 ? 16 : 32);
@@ -39,13 +38,13 @@ int lines_of_block(const FactorTraits& source, device::Major target) {
 Staging::Staging(const Traits& given, Tier tier, int architecture) : given_(given), staged_(given) {
   const bool codes = multiplies_codes(given, tier, architecture), over_depth = given.grouping == device::kGroupedDepth;
   staged_.tf32 = given.tf32 && !over_depth;
-  splits_floats_ = !codes && tier == Tier::hopper && given.wide == f32 && !staged_.tf32;
+  splits_floats_ = !codes && tier != Tier::warp && given.wide == f32 && !staged_.tf32;
   const bool can_transpose = !codes && (size_of(given.wide) == 2 || !staged_.tf32);
   for (const bool right : {false, true}) {
     FactorTraits& own = right ? staged_.b : staged_.a;
     const device::Major best = over_depth ? kRowMajor : kDepthMajor;
     Step& step = steps_[right ? 1 : 0];
-    if (right && !codes && !over_depth && tier == Tier::warp && widens_in_registers(own, given.wide)) continue;
+    if (right && !codes && !over_depth && tier != Tier::hopper && kernel_can_widen(own, given.wide)) continue;
     if (!codes && (splits_floats_ || own.type != given.wide || own.scaled)) {
       step = Step::widen;
       own = {.type = splits_floats_ ? bf16 : given.wide, .major = best, .indexed = own.indexed};

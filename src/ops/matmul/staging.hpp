@@ -7,7 +7,8 @@
 
 namespace warploom::matmul_ops {
 
-enum class Tier { hopper, warp };
+/// `hopper_widening` is the Hopper kernel with its own widening of the weights.
+enum class Tier { hopper, hopper_widening, warp };
 
 class Staging {
  public:
@@ -15,7 +16,8 @@ class Staging {
 
   /// What the product kernel sees.
   const Traits& traits() const { return staged_; }
-  bool splits_floats() const { return splits_floats_; }
+  /// The kernel gets codes for weights, and widens them itself.
+  bool leaves_codes() const { return staged_.a.bits() > staged_.b.bits(); }
   bool rewrites(bool right) const { return steps_[right ? 1 : 0] != Step::none; }
   /// Tensor cores' sums are moved to float32 at each stage.
   bool promotes() const;

@@ -37,11 +37,10 @@ class WarpLauncher final : public ProductLauncher {
     for (stages_ = skinny ? 8 : 4; stages_ > 2 && shared_bytes() > budget;) --stages_;
     stages_ = knobs.choose("stages", stages_, 2, 16);
     knobs.require(shared_bytes() <= whole, "it needs too much shared memory");
-    const bool is_light =
-        traits().b.bits() == 16 || (sums_per_thread() <= 16 && traits().b.depth_to_scale >= 64 && !traits().a.scaled);
+    const bool is_light = traits().b.bits() == 16 || (rows_ <= 16 * down_ && sums_per_thread() <= 16 &&
+                                                      traits().b.depth_to_scale == 128 && !traits().a.scaled);
     resident_ = shared_bytes() <= half && sums_per_thread() <= 32 && is_light ? 2 : 1;
-    prefetch_ = knobs.choose("prefetch", skinny && traits().b.major == device::kDepthMajor ? stages_ : 0, 0,
-                             traits().b.major == device::kDepthMajor ? 64 : 0);
+    prefetch_ = knobs.choose("prefetch", 0, 0, traits().b.major == device::kDepthMajor ? 64 : 0);
     tile_ = {rows_, columns_ / sides(), depth(), gpu.multiprocessors * resident_};
     choose_schedule(knobs, usual.split);
   }
@@ -90,9 +89,10 @@ class WarpLauncher final : public ProductLauncher {
         .constant("kWarpsAcross", across_)
         .constant("kWarpsDeep", deep_)
         .constant("kSteps", steps_)
+        .constant("kPersistent", capped_)
         .constant("kStages", stages_)
         .constant("kPrefetchStages", prefetch_)
-        .constant("kReadsOnce", skinny_ && prefetch_ == 0)
+        .constant("kReadsOnce", skinny_)
         .constant("kFullFloats", traits().a.type == f32 && !traits().tf32)
         .constant("kResidentBlocks", warps() <= 8 ? resident_ : 1)
         .constant("kSharedBytes", shared_bytes());

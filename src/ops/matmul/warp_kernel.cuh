@@ -17,8 +17,9 @@ class ScaleLoader {
  public:
   WL_DEVICE void begin(const ProductArguments& args, const Factor& factor, const Work& work, int first, int end) {
     WL_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
-      const int line = line_in_memory<Format>(factor, first + entry(pass) / kSpans, end, args.rows);
-      block_rows_[pass] = line < 0 || entry(pass) >= kCount ? -1 : factor.grid.block_row(work.batch, work.head, line);
+      // Rows outside the factor borrow the scales of one inside.
+      rows_[pass].begin(factor.grid, work.batch, work.head,
+                        max(line_in_memory<Format>(factor, first + entry(pass) / kSpans, end, args.rows), 0));
     }
   }
 
@@ -26,8 +27,7 @@ class ScaleLoader {
     WL_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
       const int depth = first_depth + entry(pass) % kSpans * Layout::kSpan;
       held_[pass] = {};
-      if (block_rows_[pass] >= 0 && depth < work.depth_end)
-        held_[pass].load(factor.grid, work.batch, work.head, block_rows_[pass], depth);
+      if (entry(pass) < kCount && depth < work.depth_end) held_[pass] = rows_[pass].load(factor.grid, depth);
     }
   }
 
@@ -45,7 +45,7 @@ class ScaleLoader {
  private:
   static WL_DEVICE u32 entry(int pass) { return threadIdx.x % Layout::kThreads + pass * Layout::kThreads; }
 
-  int block_rows_[kPasses + 1];
+  ScaleRow<Format> rows_[kPasses + 1];
   StoredScale<Format> held_[kPasses + 1];
 };
 
@@ -76,12 +76,10 @@ class WarpProduct {
                         work_.depth / Layout::kPerElement,
                     bytes);
       if constexpr (B::kScaled) {
-        const ScaleGrid& grid = factor.grid;
-        const int row = grid.block_row(work_.batch, work_.head, column), group = work_.depth / grid.block_depth;
-        ptx::prefetch(scale_address<B>(grid, work_.batch, work_.head, row, group));
-        if constexpr (B::kHasZeros)
-          ptx::prefetch(static_cast<const u8*>(grid.zeros.data) +
-                        grid.offset<false>(grid.zeros, work_.batch, work_.head, row, group));
+        ScaleRow<B> row;
+        row.begin(factor.grid, work_.batch, work_.head, column);
+        ptx::prefetch(row.scale_at(factor.grid, work_.depth / factor.grid.block_depth));
+        if constexpr (B::kHasZeros) ptx::prefetch(row.zero_at(factor.grid, work_.depth / factor.grid.block_depth));
       }
     }
   }
@@ -104,7 +102,7 @@ class WarpProduct {
       WL_UNROLL for (int step = 0; step < Config::kSteps; ++step) {
         WarpStep<Config>(shared_.ring.stages[stage], scales, row, column,
                          (layer * Config::kSteps + step) * Layout::kStepDepth)
-            .add_to(sums_);
+            .add_to(sums_, args_, work_, depth);
       }
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
@@ -178,13 +176,14 @@ extern "C" __global__ void __launch_bounds__(WarpProductLayout<Config>::kThreads
   Work work;
   for (int number = static_cast<int>(blockIdx.x); schedule.find(number, work); number += gridDim.x) {
     WarpProduct<Config> product(args, work);
-    if (number != blockIdx.x) {
+    if (Config::kPersistent && number != blockIdx.x) {
       __syncthreads();
     } else if constexpr (kEarly) {
       if constexpr (Config::kPrefetchStages > 0) product.prefetch();
       ptx::wait_for_previous_kernel();
     }
     product.run();
+    if constexpr (!Config::kPersistent) break;
   }
 }
 

@@ -11,9 +11,10 @@ namespace warploom::device {
 template <class T, int kRowCount, int kColumnCount>
 struct alignas(128) TokenTile {
   using Element = T;
-  static constexpr int kRows = kRowCount, kColumns = kColumnCount, kChunkColumns = 16 / sizeof(T);
+  static constexpr int kRows = kRowCount, kColumns = kColumnCount, kChunkColumns = 16 / sizeof(T),
+                       kRowChunks = kColumns / kChunkColumns;
 
-  uint4 chunks[kRows][kColumns / kChunkColumns];
+  uint4 chunks[kRows][kRowChunks];
 
   WL_DEVICE uint4* chunk(u32 row, u32 column) {
     return &chunks[row][column / kChunkColumns ^ (0x73516240U >> row % 8 * 4 & 7)];

@@ -2,6 +2,7 @@
 // scales multiply the sums, so nothing is rounded.
 #pragma once
 
+#include "ops/matmul/prologue.cuh"
 #include "ops/matmul/warp_layout.cuh"
 
 namespace warploom::device {
@@ -27,11 +28,19 @@ class WarpStep {
                      int depth)
       : stage_(stage), scales_(scales), row_(row), column_(column), depth_(depth) {}
 
-  WL_DEVICE void add_to(typename Layout::Sums (&sums)[kStrips]) {
+  WL_DEVICE void add_to(typename Layout::Sums (&sums)[kStrips], const ProductArguments& args, const Work& work,
+                        int stage_depth) {
     if constexpr (Config::kFullFloats) {
       add_floats(sums);
     } else {
       WL_UNROLL for (int i = 0; i < kStrips * kProducts; ++i) load_left(i / kProducts, i % kProducts);
+      if constexpr (Config::kHasPrologue) {
+        WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+          Prologue<Config, Layout::kStepDepth> prologue;
+          prologue.load(args, work, work.row + row_ + 16 * strip, stage_depth + depth_);
+          prologue.apply(left_[strip]);
+        }
+      }
       WL_UNROLL for (int i = 0; i < Layout::Sums::kCount / 4; ++i) {
         const int side = i * 8 / Layout::kWarpColumns, column = column_ + i * 8 % Layout::kWarpColumns;
         u32 words[4];
@@ -52,8 +61,7 @@ class WarpStep {
     const u32 lane = lane_index(), depth = depth_ + product * kProductDepth;
     u32(&left)[4] = left_[strip][product];
     if constexpr (A::kMajor == kRowMajor) {
-      ptx::load_matrices_transposed(
-          left, shared_address(stage_.a.chunk(depth + lane % 8 + lane / 16 * 8, row_ + 16 * strip + lane / 8 % 2 * 8)));
+      load_transposed_step(left, stage_.a, row_ + 16 * strip, depth);
     } else if constexpr (!Layout::kWidens) {
       ptx::load_matrices(
           left, shared_address(stage_.a.chunk(row_at(strip, lane % 16), depth + lane / 16 * (kProductDepth / 2))));

@@ -101,6 +101,16 @@ INSTANTIATE_TEST_SUITE_P(Matmul, HopperShapes,
                                          std::tuple("Fp8BlocksBySquares", "rows=128,columns=192,sharing=1"),
                                          std::tuple("Fp8BlocksByBlocks", "rows=128,columns=256,sharing=0")));
 
+TEST(Matmul, HopperWidensWeightsInTheKernelOrBeforeIt) {
+  if (!on_hopper()) GTEST_SKIP() << "needs Hopper";
+  for (const auto& [name, spec] : kCases) {
+    if (name.find("Weights") == std::string::npos) continue;
+    for (const char* plan :
+         {"widens=0", "widens=1,rows=64,columns=96,sharing=2,splits=2", "widens=1,rows=256,columns=128,sharing=0"})
+      EXPECT_TRUE(product_matches(spec, std::string("hopper:") + plan)) << name;
+  }
+}
+
 TEST(Matmul, SplitsTheDepthOnEveryEngine) {
   for (const std::string& engine : own_engines()) {
     EXPECT_TRUE(product_matches({.rows = 5, .depth = 2304, .b = {.batch = {2}}}, engine + ":splits=3"));

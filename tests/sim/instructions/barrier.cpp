@@ -77,6 +77,7 @@ Action arrive_on_mbarrier(Statement& s) {
   require(s.operands.size() == (expects ? 3 : 2), "arrival counts are not simulated");
   return per_lane([=, address = s.operands[1], bytes = s.operands.back().registers[0]](Warp& w, int lane) {
     const auto at = static_cast<u32>(w.address(address, lane));
+    w.announce_writes();
     (remote ? w.block->cluster->owner_of(at) : *w.block)
         .mbarrier(at)
         .update(1, expects ? static_cast<u32>(w[bytes][lane]) : 0);

@@ -41,11 +41,8 @@ Action hold_barrier_for_chunks(Statement& s) {
     Mbarrier& barrier = w.block->mbarrier(w.address(address, lane));
     ++barrier.pending;
     w.block->cluster->copies.push_back({&barrier, [&w, &barrier, started = w.copies.added()] {
-                                          const auto earlier = std::ssize(w.unfenced_writes);
                                           w.copies.finish_first(started);
-                                          auto& announced = w.block->announced_writes;
-                                          announced.insert(announced.end(), w.unfenced_writes.begin() + earlier,
-                                                           w.unfenced_writes.end());
+                                          w.announce_writes();
                                           barrier.update(1, 0);
                                         }});
   });
