@@ -83,15 +83,15 @@ class ProductConsumer {
   /// The whole sum stays in the tensor cores. One stage's products are always under way.
   template <class Sums>
   WL_DEVICE void sum_inside(Sums (&sums)[kStrips], int blocks) {
-    if (blocks == 0) {
-      WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) sums[strip].clear();
-      return;
+    WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+      sums[strip].clear();
+      pin(sums[strip]);
     }
     Cursor<Config::kStages> in_use = cursor_;
     WL_NO_UNROLL for (int block = 0; block < blocks; ++block) {
       wait_for_stage();
       ptx::fence_products();
-      WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) multiply(sums[strip], strip, 0, block > 0);
+      WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) multiply(sums[strip], strip, 0, true);
       ptx::commit_products();
       cursor_.advance();
       ptx::wait_for_products<1>();
@@ -99,7 +99,7 @@ class ProductConsumer {
     }
     ptx::wait_for_products<0>();
     WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) pin(sums[strip]);
-    release(in_use);
+    if (blocks > 0) release(in_use);
   }
 
   /// The left factor passes through registers. One warpgroup prepares its own while the other multiplies.

@@ -99,7 +99,8 @@ class WarpProduct {
       __syncthreads();  // This stage has landed, and everyone has left the one before.
       load_scales(depth + Layout::kDepth);
       start_stage(stage == 0 ? kStages - 1 : stage - 1, depth + (kStages - 1) * Layout::kDepth);
-      WL_UNROLL for (int step = 0; step < Config::kSteps; ++step) {
+      _Pragma("unroll (Layout::kWidens && kStrips > 1 ? 1 : Config::kSteps)") for (int step = 0; step < Config::kSteps;
+                                                                                   ++step) {
         WarpStep<Config>(shared_.ring.stages[stage], scales, row, column,
                          (layer * Config::kSteps + step) * Layout::kStepDepth)
             .add_to(sums_, args_, work_, depth);
