@@ -31,7 +31,7 @@ def timed(
 
 def dense(family: str, shape: Shape, dtype: Any = BF16, name: str = "bf16") -> Row:
     m, n, k = shape
-    functions = {OURS: warploom.linear, "cuBLAS": functional.linear}
+    functions: dict[str, Function] = {OURS: warploom.linear, "cuBLAS": functional.linear}
     nbytes = dtype.itemsize * (k * (m + n) + m * n)
     return timed(family, name, shape, functions, lambda: (randn(m, k, dtype=dtype), randn(n, k, dtype=dtype)), nbytes)
 
@@ -228,7 +228,7 @@ def fresh_matmul(seed: int) -> Iterator[Row]:
 
 
 def matmul_host(_seed: int) -> Iterator[Row]:
-    functions = {OURS: warploom.linear, "cuBLAS": functional.linear}
+    functions: dict[str, Function] = {OURS: warploom.linear, "cuBLAS": functional.linear}
     weight = randn(1024, 1024)
     for rows in (4, 256):
         inputs = randn(rows, 1024), weight

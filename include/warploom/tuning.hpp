@@ -50,7 +50,7 @@ struct Survey {
 };
 
 struct TuneOptions {
-  /// Only this engine, if it is named, and only plans within these limits.
+  /// Only this engine and the families that have it, if it is named, and only plans within these limits.
   PlanOptions limits{};
   bool again = false;  ///< Also tunes what the store has.
   bool store = true;

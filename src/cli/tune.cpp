@@ -137,9 +137,17 @@ void TuneCommand::run(bool as_json) const {
   if (!store_.empty()) use_tuning_store(store_);
   const TuneOptions options{.limits = PlanOptions::parse(engine_), .again = again_};
   std::vector<TunedShape> tuned;
-  for (const ProductShape& shape : all) {
-    fmt::print(stderr, "[{}/{}] {}: {}\n", tuned.size() + 1, all.size(), shape.name, sizes_text(shape));
-    tuned.push_back({shape, tune(trial_product(shape, gpu(gpu_)), options).at(0)});
+  for (int number = 0; const ProductShape& shape : all) {
+    ++number;
+    if (options.limits.engine == "cublaslt" &&
+        (shape.gated || shape.experts > 0 || shape.sparse || shape.dtype == "int4"))
+      continue;
+    fmt::print(stderr, "[{}/{}] {}: {}\n", number, all.size(), shape.name, sizes_text(shape));
+    const std::vector<Survey> surveys = tune(trial_product(shape, gpu(gpu_)), options);
+    const auto own =
+        std::ranges::find_if(surveys, [](const Survey& survey) { return !survey.operation.starts_with("graph"); });
+    if (own == surveys.end()) reject("tune: {} has no engine '{}'", shape.name, options.limits.engine);
+    tuned.push_back({shape, *own});
   }
   print_results(tuned, as_json);
   if (!gemm_config_.empty())

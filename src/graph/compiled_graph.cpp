@@ -5,6 +5,7 @@
 #include "core/fail.hpp"
 #include "core/parallel.hpp"
 #include "runtime/diagnostics.hpp"
+#include "runtime/hash.hpp"
 
 namespace warploom {
 
@@ -70,32 +71,45 @@ CompiledGraph::CompiledGraph(const Graph& graph, const GraphOptions& given) : op
       for (const Index& size : shape_of(value)) port.size_formulas.push_back(size.text(symbol_text));
     }
   }
+  const std::vector<Expr> nodes = nodes_under(graph::values_of(definition.outputs));
+  is_tunable =
+      options.config.empty() && std::ranges::none_of(nodes, [](const Expr& x) { return x.node().external != nullptr; });
+  std::string text;
+  for (const Expr& x : nodes)
+    text += fmt::format("{} {} {} {};", x.node().operation != nullptr ? x.node().operation->text : x.node().name,
+                        name_of(x.dtype()), x.rank(), x.node().value);
+  std::ranges::copy(hash_hex(text), fingerprint.begin());
   if (options.lazy || (options.target == 0 && (gpu_count() == 0 || uses_float64(definition)))) return;
   // Opening a context would take memory on a GPU that may never be used. Its variant will find these kernels compiled.
   compile_likely_forms(add_variant(std::vector<Layout>(ports.size()),
                                    options.target != 0 ? typical_gpu(options.target) : gpu_info(gpu()), nullptr));
 }
 
-const Variant& CompiledGraph::add_variant(std::vector<Layout> layouts, const GpuInfo& info, const Gpu* gpu) const {
+const Variant& CompiledGraph::add_variant(std::vector<Layout> layouts, const GpuInfo& info, const Gpu* gpu,
+                                          const Config* knobs) const {
   if (uses_float64(definition)) reject("{}: float64 runs only on the CPU", definition.name);
   if (info.architecture < 80) reject("{}: {} is too old; expected Ampere or later", definition.name, info.name);
-  Variant& added = variants_.emplace_back(definition, std::move(layouts), info, gpu, options);
+  GraphOptions own = options;
+  if (knobs != nullptr) own.config = *knobs;
+  Variant& added = variants_.emplace_back(definition, std::move(layouts), info, gpu, own);
+  added.knobs = knobs;
   added.next = newest_.load();
   newest_ = &added;
   return added;
 }
 
-const Variant& CompiledGraph::variant(const Gpu& gpu, std::span<const Layout> layouts) const {
+const Variant& CompiledGraph::variant(const Gpu& gpu, std::span<const Layout> layouts, const Config* knobs) const {
   const auto find = [&] {
     const Variant* known = newest_.load();
-    while (known != nullptr && (known->gpu != &gpu || !std::ranges::equal(known->layouts, layouts)))
+    while (known != nullptr &&
+           (known->gpu != &gpu || known->knobs != knobs || !std::ranges::equal(known->layouts, layouts)))
       known = known->next;
     return known;
   };
   if (const Variant* known = find()) return *known;
   const std::lock_guard lock(mutex_);
   const Variant* known = find();
-  return known != nullptr ? *known : add_variant({layouts.begin(), layouts.end()}, gpu.info(), &gpu);
+  return known != nullptr ? *known : add_variant({layouts.begin(), layouts.end()}, gpu.info(), &gpu, knobs);
 }
 
 graph::Schedule CompiledGraph::row_major_schedule() const {

@@ -95,7 +95,7 @@ bool GraphCall::check_overlaps(std::span<const Layout> layouts, bool planning) c
   return large;
 }
 
-void GraphCall::prepare(bool planning, bool many) {
+void GraphCall::prepare(bool planning, bool many, const Config* knobs) {
   const Checker check(graph_.definition.name, device_, planning);
   std::vector<Layout> layouts(bindings_.size());
   for (int port = 0; port < std::ssize(bindings_); ++port) {
@@ -110,7 +110,7 @@ void GraphCall::prepare(bool planning, bool many) {
     }
     layouts[port] = Layout(*tensor);
   }
-  if (device_.is_gpu()) variant_ = &graph_.variant(Gpu::of(device_), layouts);
+  if (device_.is_gpu()) variant_ = &graph_.variant(Gpu::of(device_), layouts, knobs);
   bool large = check_overlaps(layouts, planning);
   if (variant_ == nullptr) return;
 

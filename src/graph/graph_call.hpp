@@ -12,7 +12,7 @@ class GraphCall {
 
   Dims shape_of_port(int port) const;
   /// Checks everything else and chooses the kernels. With `planning`, addresses may be null.
-  void prepare(bool planning, bool many);
+  void prepare(bool planning, bool many, const Config* knobs = nullptr);
 
   Device device() const { return device_; }
   const Variant* variant() const { return variant_; }  ///< Null on the CPU.

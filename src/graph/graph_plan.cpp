@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "core/fail.hpp"
-#include "graph/graph_call.hpp"
+#include "graph/graph_operation.hpp"
 #include "runtime/diagnostics.hpp"
 #include "runtime/scratch.hpp"
 
@@ -38,9 +38,10 @@ void run_calls(const CompiledGraph& graph, std::span<GraphCall> calls, const std
   }
 }
 
-GraphCall prepared(const CompiledGraph& graph, Bindings bindings, bool planning = false, bool many = false) {
+/// With no `stream` it only plans.
+GraphCall prepared(const CompiledGraph& graph, Bindings bindings, const Stream* stream, bool many = false) {
   GraphCall call(graph, bindings);
-  call.prepare(planning, many);
+  call.prepare(stream == nullptr, many, many ? nullptr : graph::chosen_knobs(graph, bindings, call.device(), stream));
   return call;
 }
 
@@ -61,24 +62,24 @@ std::vector<Dims> GraphPlan::output_shapes(Bindings inputs) const {
 }
 
 void GraphPlan::run(Bindings bindings, Stream stream) const {
-  GraphCall call = prepared(*compiled_, bindings);
+  GraphCall call = prepared(*compiled_, bindings, &stream);
   run_calls(*compiled_, {&call, 1}, std::nullopt, stream);
 }
 
 void GraphPlan::run(Bindings bindings, Workspace workspace, Stream stream) const {
-  GraphCall call = prepared(*compiled_, bindings);
+  GraphCall call = prepared(*compiled_, bindings, &stream);
   run_calls(*compiled_, {&call, 1}, workspace, stream);
 }
 
 std::size_t GraphPlan::workspace_size(Bindings bindings) const {
-  return prepared(*compiled_, bindings, true).workspace_size();
+  return prepared(*compiled_, bindings, nullptr).workspace_size();
 }
 
 void GraphPlan::run_many(std::span<const Bindings> calls, Stream stream) const {
   std::vector<GraphCall> all;
   all.reserve(calls.size());
   for (const Bindings bindings : calls) {
-    const Device device = all.emplace_back(prepared(*compiled_, bindings, false, true)).device();
+    const Device device = all.emplace_back(prepared(*compiled_, bindings, &stream, true)).device();
     if (device != all[0].device())
       reject("{}: the calls are on {} and {}; expected one device", compiled_->definition.name,
              to_string(all[0].device()), to_string(device));

@@ -62,7 +62,7 @@ bool BuiltPlan::configure(const Operation& operation, const GpuInfo& gpu, const 
   config_ = knobs.finish();
   knobs_ = knobs.ranges();
   library_ = engine.library();
-  return workspace_size(operation) <= max_workspace;
+  return max_workspace == SIZE_MAX || workspace_size(operation) <= max_workspace;
 }
 
 void BuiltPlan::configure(const Operation& operation, const GpuInfo& gpu, const PlanOptions& options) {

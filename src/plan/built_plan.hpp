@@ -18,6 +18,7 @@ class BuiltPlan {
   /// Runs an operation with the planned signature, taking any memory that it lacks from the stream's allocator.
   void run_eagerly(const Operation& operation, Stream stream, Workspace workspace = {}) const;
 
+  const Launcher& launcher() const { return *launcher_; }
   /// Not timed.
   Candidate summary(const Operation& operation) const;
 

@@ -33,7 +33,9 @@ std::vector<PlanOptions> candidate_options(const Operation& operation, const Pla
       for (const auto& [name, value] : limits.config) config[name] = value;
       Knobs knobs(engine->name(), config);
       try {
-        const bool fits = engine->configure(operation, gpu, knobs)->workspace_size(operation) <= limits.max_workspace;
+        const std::unique_ptr<Launcher> launcher = engine->configure(operation, gpu, knobs);
+        const bool fits =
+            limits.max_workspace == SIZE_MAX || launcher->workspace_size(operation) <= limits.max_workspace;
         PlanOptions options = limits;
         options.engine = engine->name();
         options.config = knobs.finish();
@@ -113,11 +115,12 @@ Survey survey_of(const Operation& operation, const std::vector<Entrant>& entrant
 }
 
 /// Runs `calls`, and `make` once for each kind and size of operation among them.
-std::vector<Survey> for_each_operation(const std::function<void()>& calls, bool tunable_only,
+std::vector<Survey> for_each_operation(const std::function<void()>& calls, const std::string& engine, bool tunable_only,
                                        const std::function<Survey(const Operation&, Stream)>& make) {
   std::vector<Survey> surveys;
   std::set<std::tuple<std::string, int, std::optional<TuningSizes>>> seen;
   const std::function observer = [&](const Operation& operation, Stream stream) {
+    if (!engine.empty() && std::ranges::count(operation.family().engines, engine, &Engine::name) == 0) return;
     const std::optional<TuningSizes> sizes = operation.tuning_sizes();
     if ((sizes || !tunable_only) &&
         seen.emplace(survey_for(operation).operation, operation.device().gpu_index, sizes).second)
@@ -132,13 +135,13 @@ std::vector<Survey> for_each_operation(const std::function<void()>& calls, bool 
 }  // namespace
 
 std::vector<Survey> list_plans(const std::function<void()>& calls, const PlanOptions& limits) {
-  return for_each_operation(calls, false, [&](const Operation& operation, Stream /*stream*/) {
+  return for_each_operation(calls, limits.engine, false, [&](const Operation& operation, Stream /*stream*/) {
     return survey_of(operation, entrants_for(operation, limits));
   });
 }
 
 std::vector<Survey> tune(const std::function<void()>& calls, const TuneOptions& options) {
-  return for_each_operation(calls, true, [&](const Operation& operation, Stream stream) {
+  return for_each_operation(calls, options.limits.engine, true, [&](const Operation& operation, Stream stream) {
     if (const std::optional<Survey> known = options.store ? stored_survey(operation) : std::nullopt;
         known && !options.again)
       return *known;

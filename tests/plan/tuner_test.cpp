@@ -7,7 +7,8 @@
 
 #include "plan/built_plan.hpp"
 #include "plan/store.hpp"
-#include "support/support.hpp"
+#include "runtime/driver.hpp"
+#include "support/buffer.hpp"
 
 namespace warploom::test {
 namespace {
@@ -51,10 +52,11 @@ class Copy final : public Operation, public Engine {
       std::vector<KernelSource> sources() const override { return {}; }
       std::size_t workspace_size(const Operation& /*operation*/) const override { return way == 3 ? 1024 : 0; }
       void launch(const Operation& operation, std::span<const Kernel> /*kernels*/, void* /*workspace*/,
-                  cuda::Stream stream) const override {
+                  cuda::Stream /*stream*/) const override {
         const auto& copy = static_cast<const Copy&>(operation);
-        for (int repeat = 0; way != 1 && repeat < (way == 0 ? 30 : 1); ++repeat) quantize(copy.out, copy.x, stream);
-        if (way == 2) quantize(copy.out.slice(0, 599, 600), copy.spoilt_, stream);
+        for (int repeat = 0; way != 1 && repeat < (way == 0 ? 300 : 1); ++repeat)
+          driver().copy(copy.out.data(), copy.x.data(), 2 * copy.x.size(0));
+        if (way == 2) driver().copy(copy.out.slice(0, 599, 600).data(), copy.spoilt_.data(), 2);
       }
       int way;
     };
@@ -176,6 +178,23 @@ TEST_F(Tuner, TunesAttentionToo) {
   EXPECT_GE(survey.candidates.size(), 2);
   for (const Candidate& candidate : survey.candidates) EXPECT_EQ(candidate.rejection, "") << candidate.plan;
   EXPECT_NE(text().find("attention ("), std::string::npos);
+}
+
+TEST_F(Tuner, TunesFusedKernelsToo) {
+  const Array x = random_array({4, 512}), out = random_array({4, 512});
+  const auto call = [&] { rms_norm(out, x, std::nullopt); };
+  call();
+  const std::vector<double> untuned = out.values();
+  const Survey survey =
+      tune(call, {.limits = PlanOptions::parse(
+                      "fused:waves=0,recompute=0,shared_first=0,resident_blocks=1,row_thread_bits=9,thread_bits=7")})
+          .at(0);
+  EXPECT_EQ(survey.candidates.size(), 5);
+  for (const Candidate& candidate : survey.candidates) EXPECT_EQ(candidate.rejection, "") << candidate.plan;
+  call();
+  EXPECT_TRUE(rows_match(out.values(), untuned, 512, 0x1p-8, 1));
+  const PlanScope scope("graph", PlanOptions::parse("fused:vectors=33"));
+  EXPECT_TRUE(fails_with("vectors is 33", call));
 }
 
 TEST(PlanLimits, HoldForEveryCandidateAndCall) {

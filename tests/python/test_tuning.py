@@ -38,7 +38,8 @@ def sizes(*arguments):
             {(32, 16, 32), (32, 48, 32), (32, 32, 16), (32, 64, 32), (32, 32, 64), (16, 16, 8, 4), (16, 8, 16, 4)},
         ),
         (
-            "decoder -b2 --beam 3 --heads 4 --head-size 8 --ffn 80 --vocabulary 50 --memory-length 5 --memory-hidden 24",
+            "decoder -b2 --beam 3 --heads 4 --head-size 8 --ffn 80 --vocabulary 50"
+            " --memory-length 5 --memory-hidden 24",
             {(6, 96, 32), (6, 32, 32), (30, 32, 24), (6, 80, 32), (6, 32, 80), (6, 56, 32)},
         ),
         (

@@ -114,7 +114,7 @@ Choice::EngineName engine_for(const Problem& problem, const GpuInfo& gpu) {
   // The Hopper kernel would have to rewrite the weights first.
   const bool reads_more = !warp.rewrites(true) && Staging(traits, Tier::hopper, gpu.architecture).rewrites(true);
   const int rows = typical_rows(problem);
-  if (traits.batch_invariant && has_hopper && !reads_more) return Choice::kHopper;
+  if (traits.batch_invariant && has_hopper && !is_float) return Choice::kHopper;
   if (rows <= (is_float || (has_hopper && !reads_more) ? 16 : 64)) return Choice::kSkinny;
   if (traits.batch_invariant) return Choice::kPortable;
   const double work =

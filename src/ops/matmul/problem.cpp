@@ -15,7 +15,7 @@ namespace warploom::matmul_ops {
 namespace {
 
 /// Leaves kernels room to step past the end.
-constexpr std::int64_t kLargest = (std::int64_t{1} << 31) - (1 << 16);
+constexpr std::int64_t kLargest = (std::int64_t{1} << 31) - (1 << 20);
 constexpr int kWhole = 1 << 30;
 
 int checked_size(const char* what, std::int64_t size) {
@@ -190,7 +190,19 @@ const Family& Problem::family() const {
   return only;
 }
 
-int Problem::size_class(const GpuInfo& gpu) const { return choose(*this, gpu).size_class(); }
+int Problem::size_class(const GpuInfo& gpu) const {
+  // Weighing every tile takes longer than the rest of a call, and a model has few shapes.
+  using Key = std::tuple<Signature, std::array<int, 8>>;
+  thread_local std::array<std::pair<std::optional<Key>, int>, 61> recent;
+  const Key key{signature(),
+                {arguments.rows, arguments.columns, arguments.depth, arguments.matrices, device().gpu_index,
+                 gpu.architecture, gpu.multiprocessors, gpu.shared_bytes_per_block}};
+  auto& [known, size_class] = recent.at(
+      (arguments.rows + 3ULL * arguments.columns + 7ULL * arguments.depth + traits.epilogue[0]) % recent.size());
+  if (known != key) size_class = choose(*this, gpu).size_class();
+  known = key;
+  return size_class;
+}
 
 std::string Problem::describe_for_tuning() const {
   constexpr std::array kGroupings{"", ", grouped rows", ", grouped depth"};

@@ -30,7 +30,7 @@ class WarpLauncher final : public ProductLauncher {
     const int whole = gpu.shared_bytes_per_block, half = (whole - 1024) / 2;
     const int least_steps = deep_ == 1 ? 2 : 1;
     stages_ = 3;
-    steps_ = traits().batch_invariant ? least_steps : std::clamp(16384 / (64 * columns_ * deep_), least_steps, 8);
+    steps_ = std::clamp(16384 / (64 * columns_ * deep_), least_steps, 8);
     while (steps_ > least_steps && shared_bytes() > half) steps_ /= 2;
     steps_ = choose_power_of_two(knobs, "steps", steps_, least_steps, 8);
     const int budget = shared_bytes() <= half ? half : whole;
