@@ -98,7 +98,7 @@ std::string kind_of(const Fields& fields) {
 std::string dtype_of(const Json& whole, const Fields& fields) {
   const Json quantization = whole.value("quantization_config", Json());
   const std::string method = Fields(quantization).text({"quant_method"});
-  if (method == "fp8") return method;
+  if (method == "fp8") return "fp8";
   if (Fields(quantization).optional({"bits"}) == 4) return "int4";
   std::string dtype = fields.text({"dtype", "torch_dtype"});
   if (dtype.empty()) dtype = Fields(whole).text({"dtype", "torch_dtype"});

@@ -15,7 +15,7 @@ constexpr int kMostOperations = 5;
 /// It takes an instruction or two.
 bool is_light(const Expr& x) {
   const Expr any = Expr::variable("any");
-  static const std::array kLight{any + any,         any - any,         any * any,         -any,
+  static const std::array kLight{any + any,         any - 1,           any * any,         -any,
                                  abs(any),          minimum(any, any), maximum(any, any), fma(any, any, any),
                                  stop_gradient(any)};
   const ExprOperation* operation = x.node().operation;

@@ -68,8 +68,8 @@ bool BuiltPlan::configure(const Operation& operation, const GpuInfo& gpu, const 
 void BuiltPlan::configure(const Operation& operation, const GpuInfo& gpu, const PlanOptions& options) {
   const Family& family = operation.family();
   std::vector<const Engine*> engines(family.engines.begin(), family.engines.end());
-  std::ranges::stable_partition(engines,
-                                [&](const Engine* engine) { return engine->suits(operation.size_class(gpu)); });
+  std::stable_partition(engines.begin(), engines.end(),
+                        [&](const Engine* engine) { return engine->suits(operation.size_class(gpu)); });
   const bool is_free = options.engine.empty() && options.config.empty();
   std::vector<std::string> objections;
   for (const Engine* engine : engines) {
@@ -77,7 +77,12 @@ void BuiltPlan::configure(const Operation& operation, const GpuInfo& gpu, const 
                                                ? engine->objection(operation, gpu)
                                                : "not asked for";
     try {
-      if (!objection && !configure(operation, gpu, *engine, options.config, options.max_workspace))
+      const auto fits = [&](const Config& config) {
+        return configure(operation, gpu, *engine, config, options.max_workspace);
+      };
+      if (!objection && !fits(options.config) &&
+          (!options.config.empty() ||
+           std::ranges::none_of(engine->alternatives(operation, gpu, std::vector(knobs_)), fits)))
         objection = fmt::format("needs {} bytes of workspace", workspace_size(operation));
     } catch (const Error& error) {
       // An engine's own choices fail only under a limit, which another engine may meet.

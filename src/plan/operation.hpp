@@ -25,6 +25,7 @@ class Signature {
   }
 
   std::string_view bytes() const { return {bytes_.data(), bytes_.size()}; }
+  // NOLINTNEXTLINE(modernize-use-nullptr): it misreads the comparison that the compiler writes.
   friend auto operator<=>(const Signature&, const Signature&) = default;
 
  private:
@@ -41,6 +42,7 @@ struct Family {
 struct TuningSizes {
   std::int64_t rows;
   std::array<std::int64_t, 4> others;
+  // NOLINTNEXTLINE(modernize-use-nullptr)
   friend auto operator<=>(const TuningSizes&, const TuningSizes&) = default;
 };
 

@@ -17,7 +17,7 @@ bool fits_tensor_map(const Tensor& tensor) {
   return has_aligned_rows(tensor, 16);
 }
 
-device::TensorMap make_tensor_map(const Tensor& tensor, std::initializer_list<int> box, bool tf32, bool wide) {
+device::TensorMap make_tensor_map(const Tensor& tensor, std::initializer_list<int> box, bool tf32) {
   const int rank = tensor.rank(), element_bytes = size_of(tensor.dtype());
   std::array<std::uint64_t, 5> sizes{}, strides{};
   std::array<unsigned, 5> box_sizes{};
@@ -40,7 +40,7 @@ device::TensorMap make_tensor_map(const Tensor& tensor, std::initializer_list<in
   // GCC does not always align a return value's slot, so the map is made elsewhere.
   alignas(64) std::array<std::uint64_t, 16> map;
   check(driver().encode_tensor_map(&map, type, rank, tensor.data(), sizes.data(), &strides[1], box_sizes.data(),
-                                   kSteps.data(), 0, swizzle, wide ? 3 : cuda::kMapPromote128, 0),
+                                   kSteps.data(), 0, swizzle, cuda::kMapPromote128, 0),
         "describe a tensor to the copy engine");
   return std::bit_cast<device::TensorMap>(map);
 }

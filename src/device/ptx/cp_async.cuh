@@ -11,21 +11,29 @@ WL_DEVICE u64 first_to_leave() {
   return policy;
 }
 
+/// The destination of a copy that is read once comes from here, plus at most a constant. If CUDA 13.0's assembler can
+/// split that address into a uniform register and another, it emits an illegal instruction.
+WL_DEVICE u32 in_one_register(u32 address) {
+  asm("and.b32 %0, %0, 0xfffffff0;" : "+r"(address));
+  return address;
+}
+
 /// Starts a copy of 16 aligned bytes. Only the first `bytes` are read; the rest become zero.
 /// What is read `kOnce` is the first to leave L2.
 template <bool kOnce = false>
 WL_DEVICE void copy_chunk(u32 destination, const void* source, int bytes) {
   if constexpr (kOnce) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(destination),
-                 "l"(source), "r"(bytes), "l"(first_to_leave())
-                 : "memory");
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(in_one_register(destination)),
+        "l"(source), "r"(bytes), "l"(first_to_leave())
+        : "memory");
   } else {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
                  : "memory");
   }
 }
 
-/// The same for all of the bytes or none.
+/// The same for all of the bytes or none. With `kOnce` the caller applies `in_one_register`.
 template <bool kOnce>
 WL_DEVICE void copy_chunk_or_zeros(u32 destination, const void* source, bool wanted) {
 #define WL_EITHER(hint, policy)                                                                                  \

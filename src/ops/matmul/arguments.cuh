@@ -63,7 +63,7 @@ struct ProductArguments {
 };
 
 struct HopperProductArguments {
-  TensorMap a_map, last_rows_map, b_maps[2], output_maps[kMostEpilogueOutputs];
+  TensorMap a_map, last_rows_map, b_maps[2], last_columns_maps[2], output_maps[kMostEpilogueOutputs];
   ProductArguments product;
 };
 

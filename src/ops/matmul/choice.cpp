@@ -25,7 +25,35 @@ constexpr std::array<std::array<int, 2>, 13> kTiles{{{128, 256},
                                                      {64, 64},
                                                      {64, 32}}};
 
-/// A model of the Hopper kernel's time, fitted on an H100.
+// Times are in microseconds. The constants are fitted to tuning runs over random shapes on an H100.
+constexpr double kHopperStart = 2.7, kSkinnyStart = 1.7, kFinish = 2;
+
+double soft_maximum(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += time * time * time * time;
+  return std::sqrt(std::sqrt(sum));
+}
+
+bool can_split(const Problem& problem) {
+  return problem.traits.grouping == device::kUngrouped && !problem.traits.batch_invariant;
+}
+
+double weights_in(const Problem& problem) {
+  return static_cast<double>(problem.arguments.columns) * problem.sides() * problem.arguments.depth *
+         problem.arguments.matrices;
+}
+
+double terms_in(const Problem& problem) { return weights_in(problem) * typical_rows(problem); }
+
+/// What memory alone would take.
+double reading(const Problem& problem, const Traits& staged) {
+  const device::ProductArguments& args = problem.arguments;
+  const double rows = static_cast<double>(typical_rows(problem)) * args.matrices;
+  return (weights_in(problem) * staged.b.bits() / 8 +
+          rows * (1.0 * args.depth * size_of(staged.a.type) + 2.0 * args.columns)) /
+         3e6;
+}
+
 class HopperModel {
  public:
   HopperModel(const Problem& problem, const GpuInfo& gpu, Tier tier)
@@ -38,14 +66,13 @@ class HopperModel {
 
   template <class Visit>
   void for_each_shape(const Visit& visit) const {
-    const bool can_split = problem_.traits.grouping == device::kUngrouped && !problem_.traits.batch_invariant;
     for (const auto& [rows, columns] : kTiles) {
       for (const Sharing sharing : {kSharesNothing, kSharesB, kSharesA}) {
         HopperShape shape{rows, columns, sharing, false, staging_.leaves_codes()};
         if (flaw_of(shape, staging_.traits(), problem_.sides()) != nullptr) continue;
         const std::int64_t blocks = blocks_for(shape);
         visit(shape, microseconds(shape, blocks, 1));
-        if (!can_split || 2 * blocks > gpu_.multiprocessors) continue;
+        if (!can_split(problem_) || 2 * blocks > gpu_.multiprocessors) continue;
         shape.split = true;
         if (const int splits = splits_to_fill(blocks, gpu_.multiprocessors, stages_); splits > 1)
           visit(shape, microseconds(shape, blocks * splits, splits));
@@ -53,7 +80,6 @@ class HopperModel {
     }
   }
 
- private:
   std::int64_t blocks_for(const HopperShape& shape) const {
     const device::ProductArguments& args = problem_.arguments;
     const int down = shape.sharing == kSharesB ? 2 : 1, across = shape.sharing == kSharesA ? 2 : 1;
@@ -64,19 +90,43 @@ class HopperModel {
     return rows * divide_up(args.columns, shape.columns / problem_.sides() * across) * down * across;
   }
 
-  double microseconds(const HopperShape& shape, std::int64_t blocks, int splits) const {
-    const double rows = shape.rows, columns = shape.columns;
-    const double fetched = std::min<double>(rows, problem_.arguments.rows) / (shape.sharing == kSharesA ? 2 : 1) +
-                           columns / (shape.sharing == kSharesB ? 2 : 1);
+ private:
+  /// Of the tensor cores, L2, the loop's latency and the widening, the slowest sets the pace.
+  double stage_microseconds(const HopperShape& shape, std::int64_t blocks) const {
+    const FactorTraits& b = staging_.traits().b;
+    const double rows = std::min(shape.rows, problem_.arguments.rows), columns = shape.columns;
     const double busy = std::min(static_cast<double>(blocks) / gpu_.multiprocessors, 1.0);
-    // In cycles, for one stage.
-    const double products =
-        rows / 16 * std::max(columns / 2, 16 + columns / 4) * (staging_.promotes() && rows == 64 ? 1.8 : 1);
-    const double stage = std::max({products + 0.4 * fetched, 3.5 * fetched * busy, 2 * (rows + columns)});
-    const double tile = stage * static_cast<double>(divide_up(stages_, splits)) + 500 + rows * columns / 32;
-    const double cycles = tile * static_cast<double>(divide_up(blocks, gpu_.multiprocessors));
-    return cycles / 1700 + 2 + (shape.sharing == kSharesNothing ? 0 : 0.3) +
-           (splits > 1 ? 2 + static_cast<double>(blocks) * rows * columns * 8 / 4e6 : 0);
+    const double products = 1.71e-5 * shape.rows * columns *
+                            (!staging_.promotes() ? 1
+                             : shape.rows == 64   ? 1.76
+                                                  : 1.16);
+    const double lines = rows / (shape.sharing == kSharesA ? 2 : 1) +
+                         columns / (shape.sharing == kSharesB ? 2 : 1) * (shape.widens ? b.bits() / 16.0 : 1);
+    const int warps = widening_warps(shape, staging_.traits()),
+              passes = divide_up(shape.columns * b.bits() / 2, 32 * warps);
+    const double widening = shape.widens ? passes * (warps == 8 ? 0.5 : 0.4) * (b.bits() == 8 ? 0.7 : 1) : 0;
+    // Neighbours that read the same weights have their requests merged, which a shared input gives up.
+    const double sharing = shape.sharing == kSharesB            ? 1.07
+                           : shape.sharing == kSharesNothing    ? 1
+                           : blocks <= 2 * gpu_.multiprocessors ? 1.3
+                                                                : 1.09;
+    // One multiprocessor cannot keep more than this in flight from memory.
+    const double streaming = typical_rows(problem_) <= shape.rows && !shape.widens ? 3e-3 * columns : 0;
+    return sharing *
+           soft_maximum({products, 1.28e-3 * lines * busy, 0.138 + 1.8e-4 * (rows + columns), widening, streaming});
+  }
+
+  double microseconds(const HopperShape& shape, std::int64_t blocks, int splits) const {
+    const double area = shape.rows * shape.columns;
+    const double tile =
+        stage_microseconds(shape, blocks) * static_cast<double>(divide_up(stages_, splits)) + 0.37 + 3.6e-5 * area;
+    const double waves = static_cast<double>(divide_up(blocks, gpu_.multiprocessors));
+    const double partial_sums =
+        static_cast<double>(blocks) * std::min(shape.rows, problem_.arguments.rows) * shape.columns;
+    const double rewriting = staging_.rewrites(true) ? 0.9 + 6.2e-7 * weights_in(problem_) : 0;
+    return kHopperStart + (shape.sharing == kSharesNothing ? 0 : 0.45) +
+           soft_maximum({reading(problem_, staging_.traits()), waves * tile}) +
+           (splits > 1 ? kFinish + 1.9e-6 * partial_sums : 0) + rewriting;
   }
 
   const Problem& problem_;
@@ -101,47 +151,89 @@ std::int64_t tiles_of(const Problem& problem, const WarpShape& shape) {
 }
 
 bool is_worth_splitting(const Problem& problem, const WarpShape& shape, const GpuInfo& gpu) {
-  return problem.traits.grouping == device::kUngrouped && !problem.traits.batch_invariant &&
-         2 * tiles_of(problem, shape) <= gpu.multiprocessors &&
-         problem.arguments.depth / 8 * problem.traits.b.bits() * std::int64_t{shape.columns} >= 1 << 18;
+  return can_split(problem) && 2 * tiles_of(problem, shape) <= gpu.multiprocessors &&
+         problem.arguments.depth / 8 * problem.traits.b.bits() * std::int64_t{shape.columns} >= 1 << 17;
 }
 
-Choice::EngineName engine_for(const Problem& problem, const GpuInfo& gpu) {
+int skinny_rows(const Problem& problem) {
+  // Groups differ, so their tiles get room to spare.
+  const std::int64_t rows =
+      std::int64_t{typical_rows(problem)} * (problem.traits.grouping == device::kGroupedRows ? 2 : 1);
+  return rows <= 2 && !has_folds(*problem.epilogue)
+             ? 2
+             : static_cast<int>(std::clamp<std::uint64_t>(std::bit_ceil<std::uint64_t>(rows),
+                                                          has_folds(*problem.epilogue) ? 16 : 8, 64));
+}
+
+/// Widening takes longer than reading, so what counts is the work of the busiest multiprocessor.
+std::pair<WarpShape, double> choose_widening_skinny(const Problem& problem, const GpuInfo& gpu) {
+  std::pair<WarpShape, double> best{{}, HUGE_VAL};
+  const int rows = skinny_rows(problem), depth = problem.arguments.depth;
+  for (const int columns : {16, 32, 64, 128, 192, 224, 256}) {
+    if (columns % (16 * problem.sides()) != 0 || (rows > 32 && !std::has_single_bit<unsigned>(columns))) continue;
+    const std::int64_t tiles = tiles_of(problem, {rows, columns});
+    for (const int splits : {1, can_split(problem) ? splits_to_fill(tiles, gpu.multiprocessors, depth / 256) : 1}) {
+      const double block = 1 + 1e-3 * depth / splits * (columns * (0.0116 + 9e-4 * std::max(rows, 16)) + 0.014 * rows);
+      const double time = kSkinnyStart + static_cast<double>(divide_up(tiles * splits, gpu.multiprocessors)) * block +
+                          (splits > 1 ? kFinish + 0.5 : 0);
+      if (time < best.second) best = {{rows, columns, splits > 1}, time};
+    }
+  }
+  return best;
+}
+
+/// cuBLASLt has many more tiles, so a product that it can run stays here only if our tile fills the GPU.
+bool suits_cublaslt(const Problem& problem, const GpuInfo& gpu) {
+  if (problem.traits.a.type == i8 || cublaslt_engine().objection(problem, gpu)) return false;
+  const device::ProductArguments& args = problem.arguments;
+  const HopperShape shape = choose_hopper(problem, gpu).shape;
+  const std::int64_t blocks = HopperModel(problem, gpu, Tier::hopper).blocks_for(shape);
+  if (shape.split) return true;
+  // Up to here memory sets the pace, and rows that are not there cost nothing.
+  if (args.rows <= 128) return blocks > gpu.multiprocessors || 100 * blocks < 95 * gpu.multiprocessors;
+  const double room =
+      static_cast<double>(round_up<std::int64_t>(blocks, gpu.multiprocessors)) * shape.rows * shape.columns;
+  return shape.rows * shape.columns < 128 * 256 || 1.0 * args.rows * args.columns * args.matrices < 0.96 * room;
+}
+
+EngineName engine_for(const Problem& problem, const GpuInfo& gpu) {
   const Traits& traits = problem.traits;
   const Staging warp(traits, Tier::warp, gpu.architecture);
   const bool has_hopper = hopper_objection(traits, gpu) == nullptr,
              is_float = warp.traits().a.type == f32 && !traits.tf32;
-  // The Hopper kernel would have to rewrite the weights first.
-  const bool reads_more = !warp.rewrites(true) && Staging(traits, Tier::hopper, gpu.architecture).rewrites(true);
   const int rows = typical_rows(problem);
-  if (traits.batch_invariant && has_hopper && !is_float) return Choice::kHopper;
-  if (rows <= (is_float || (has_hopper && !reads_more) ? 16 : 64)) return Choice::kSkinny;
-  if (traits.batch_invariant) return Choice::kPortable;
-  const double work =
-      static_cast<double>(rows) * problem.arguments.columns * problem.arguments.depth * problem.arguments.matrices;
-  const bool suits_hopper =
-      is_float ? std::min(rows, problem.arguments.columns) >= 768 && work > 2e9 : !reads_more || rows > 192;
-  if (has_hopper && suits_hopper) return Choice::kHopper;
-  return traits.a.type == traits.b.type && is_floating(traits.a.type) && !cublaslt_engine().objection(problem, gpu)
-             ? Choice::kCublasLt
-             : Choice::kPortable;
+  // Within an engine, every tile adds in the same order.
+  if (traits.batch_invariant)
+    return has_hopper && !is_float ? EngineName::kHopper : rows <= 64 ? EngineName::kSkinny : EngineName::kPortable;
+  if (has_hopper && warp.leaves_codes()) {
+    const bool is_faster =
+        rows <= 128 && choose_widening_skinny(problem, gpu).second < choose_hopper(problem, gpu).microseconds;
+    return is_faster ? EngineName::kSkinny : EngineName::kHopper;
+  }
+  if (has_hopper && !is_float) {
+    const bool many_groups = traits.grouping == device::kGroupedRows && problem.arguments.rows >= 256;
+    if (rows <= (traits.b.bits() == 8 ? 16 : 32) && !many_groups) return EngineName::kSkinny;
+    return suits_cublaslt(problem, gpu) ? EngineName::kCublasLt : EngineName::kHopper;
+  }
+  if (rows <= (is_float ? 16 : 64)) return EngineName::kSkinny;
+  if (has_hopper && std::min(rows, problem.arguments.columns) >= 768 && terms_in(problem) > 2e9)
+    return EngineName::kHopper;
+  return traits.a.scaled || cublaslt_engine().objection(problem, gpu) ? EngineName::kPortable : EngineName::kCublasLt;
 }
 
 }  // namespace
 
-int Choice::size_class() const {
-  const auto log = [](int size) { return static_cast<int>(std::bit_width<unsigned>(size)); };
-  return engine | (hopper.rows / 64) << 2 | (hopper.columns / 32) << 5 | hopper.sharing << 9 |
-         (hopper.split ? 1 << 11 : 0) | log(warp.rows) << 12 | log(warp.columns) << 16 | (warp.split ? 1 << 20 : 0) |
-         (hopper.widens ? 1 << 21 : 0);
-}
-
-Choice choose(const Problem& problem, const GpuInfo& gpu) {
-  Choice choice{engine_for(problem, gpu)};
-  if (choice.engine == Choice::kHopper) choice.hopper = choose_hopper(problem, gpu).shape;
-  if (choice.engine == Choice::kSkinny) choice.warp = choose_skinny(problem, gpu);
-  if (choice.engine == Choice::kPortable) choice.warp = choose_portable(problem, gpu);
-  return choice;
+int size_class_of(const Problem& problem, const GpuInfo& gpu) {
+  int code = 0;
+  const auto add = [&](int value, int bits) { code = code << bits | value; };
+  const HopperShape hopper =
+      hopper_objection(problem.traits, gpu) == nullptr ? choose_hopper(problem, gpu).shape : HopperShape{};
+  add(hopper.rows / 128, 2), add(hopper.columns / 32, 4), add(hopper.sharing, 2), add(hopper.split ? 1 : 0, 1),
+      add(hopper.widens ? 1 : 0, 1);
+  for (const WarpShape& warp : {choose_skinny(problem, gpu), choose_portable(problem, gpu)})
+    add(std::countr_zero<unsigned>(warp.rows), 3), add(warp.columns / 16 - 1, 4), add(warp.split ? 1 : 0, 1);
+  add(static_cast<int>(engine_for(problem, gpu)), 2);
+  return code;
 }
 
 HopperChoice choose_hopper(const Problem& problem, const GpuInfo& gpu) {
@@ -153,7 +245,7 @@ HopperChoice choose_hopper(const Problem& problem, const GpuInfo& gpu) {
 }
 
 std::vector<HopperShape> plausible_hopper_shapes(const Problem& problem, const GpuInfo& gpu) {
-  const double limit = 1.9 * choose_hopper(problem, gpu).microseconds;
+  const double limit = 1.35 * choose_hopper(problem, gpu).microseconds;
   std::vector<HopperShape> shapes;
   for_each_hopper_shape(problem, gpu, [&](const HopperShape& shape, double microseconds) {
     if (microseconds <= limit) shapes.push_back(shape);
@@ -162,12 +254,24 @@ std::vector<HopperShape> plausible_hopper_shapes(const Problem& problem, const G
 }
 
 WarpShape choose_skinny(const Problem& problem, const GpuInfo& gpu) {
-  // Groups differ, so their tiles get room to spare.
-  const int rows = typical_rows(problem) * (problem.traits.grouping == device::kGroupedRows ? 2 : 1);
-  WarpShape shape{rows <= 2 ? 2 : std::clamp(static_cast<int>(std::bit_ceil<unsigned>(rows)), 8, 64), 128};
-  if (has_folds(*problem.epilogue)) shape.rows = std::max(shape.rows, 16);
-  while (shape.columns > 32 && tiles_of(problem, shape) < gpu.multiprocessors * 9 / 10) shape.columns /= 2;
-  shape.split = is_worth_splitting(problem, shape, gpu);
+  if (Staging(problem.traits, Tier::warp, gpu.architecture).leaves_codes())
+    return choose_widening_skinny(problem, gpu).first;
+  // Narrow tiles read long runs of each row, and spread evenly. Each reads the whole input again, though.
+  const int rows = skinny_rows(problem), narrowest = 16 * problem.sides();
+  const bool is_across = problem.traits.b.major == device::kRowMajor;
+  WarpShape shape{rows, is_across || problem.traits.grouping == device::kGroupedRows || rows > 32 ? 64 : 32};
+  if (is_worth_splitting(problem, shape, gpu)) return {shape.rows, shape.columns, true};
+  const auto is_one_wave = [&] {
+    return tiles_of(problem, shape) <= gpu.multiprocessors && 10 * tiles_of(problem, shape) >= 9 * gpu.multiprocessors;
+  };
+  while (shape.columns > narrowest && 10 * tiles_of(problem, shape) < 9 * gpu.multiprocessors) shape.columns /= 2;
+  if (problem.arguments.depth / 8 * problem.traits.b.bits() < 4096) {
+    // Short blocks are over too soon to wait for a turn.
+    while (shape.columns < 128 && tiles_of(problem, shape) > 2 * gpu.multiprocessors) shape.columns *= 2;
+    return shape;
+  }
+  const bool has_light_input = rows <= 16 && shape.columns == 32 && !is_across;
+  if (has_light_input && (!is_one_wave() || (problem.traits.b.bits() == 8 && rows > 2))) shape.columns = narrowest;
   return shape;
 }
 

@@ -27,19 +27,12 @@ struct HopperChoice {
   double microseconds;  ///< Estimated.
 };
 
-/// The engine, and its shape.
-struct Choice {
-  enum EngineName : int { kHopper, kSkinny, kPortable, kCublasLt };
+enum class EngineName : int { kHopper, kSkinny, kPortable, kCublasLt };
 
-  EngineName engine;
-  HopperShape hopper;
-  WarpShape warp;
+/// It holds the best engine, and every engine's shape, since a scope may ask for any of them.
+int size_class_of(const Problem& problem, const GpuInfo& gpu);
+inline EngineName engine_of(int size_class) { return static_cast<EngineName>(size_class % 4); }
 
-  int size_class() const;
-  static EngineName engine_of(int size_class) { return static_cast<EngineName>(size_class % 4); }
-};
-
-Choice choose(const Problem& problem, const GpuInfo& gpu);
 HopperChoice choose_hopper(const Problem& problem, const GpuInfo& gpu);
 WarpShape choose_skinny(const Problem& problem, const GpuInfo& gpu);
 WarpShape choose_portable(const Problem& problem, const GpuInfo& gpu);

@@ -30,13 +30,20 @@ class ScaleRow {
     if constexpr (Format::kHasZeros) zeros_ = address_of<u8>(grid.zeros, batch, head, block_row);
   }
 
-  WL_DEVICE const Scale* scale_at(const ScaleGrid& grid, int column) const {
+  static WL_DEVICE u32 column_at(const ScaleGrid& grid, int depth) {
+    return Format::kSimpleScales ? static_cast<u32>(depth) / Format::kDepthToScale : depth / grid.block_depth;
+  }
+
+  WL_DEVICE const Scale* scale_at(const ScaleGrid& grid, u32 column) const {
+    if constexpr (Format::kSimpleScales && !Format::kTiledScales) return scales_ + column;
     return scales_ + grid.offset<Format::kTiledScales>(grid.scales, 0, 0, 0, column);
   }
-  WL_DEVICE const u8* zero_at(const ScaleGrid& grid, int column) const { return zeros_ + column * grid.zeros.column; }
+  WL_DEVICE const u8* zero_at(const ScaleGrid& grid, u32 column) const {
+    return Format::kSimpleScales ? zeros_ + column : zeros_ + column * grid.zeros.column;
+  }
 
   WL_DEVICE StoredScale<Format> load(const ScaleGrid& grid, int depth) const {
-    const int column = depth / grid.block_depth;
+    const u32 column = column_at(grid, depth);
     return {*scale_at(grid, column), Format::kHasZeros ? *zero_at(grid, column) : u8{kUsualZero<Format>}};
   }
 
@@ -47,8 +54,12 @@ class ScaleRow {
 
 /// Turns a word of integer or floating codes, less their zero, into pairs of the 16-bit type T. All are exact.
 /// Bytes stay in order. Pair i of 4-bit codes is codes i and i + 4, which need no moving to be 16 bits apart.
-template <class Format, class T>
+/// With `kShrunk`, 4-bit integers come out divided by `kShrinkage`, which takes a third of the shifts.
+template <class Format, class T, bool kShrunk = false>
 struct Widening {
+  static constexpr bool kAsSubnormals =
+      kShrunk && (Format::kPacking == kUnsignedNibbles || Format::kPacking == kSignedNibbles);
+  static constexpr float kShrinkage = kAsSubnormals ? 512 : 1;
   using Code = typename Format::Type;
   static constexpr bool kNibbles = Format::kPacking != kWholeElements, kBrain = kSame<T, bf16>;
   static constexpr int kPairs = kNibbles ? 4 : 2;
@@ -56,7 +67,10 @@ struct Widening {
   /// An integer is read by putting it under an exponent at which the last bit counts one. This is what then has to be
   /// added.
   static WL_DEVICE u32 offset_for(u32 zero) {
-    if constexpr (kNibbles) {
+    if constexpr (kAsSubnormals) {
+      const float offset = static_cast<float>(zero + (Format::kPacking == kSignedNibbles ? 8 : 0)) * (-1 / kShrinkage);
+      return pack<T>(offset, offset);
+    } else if constexpr (kNibbles) {
       const float offset =
           -static_cast<float>(zero + (kBrain ? 128 : 1024) + (Format::kPacking == kSignedNibbles ? 8 : 0));
       return pack<T>(offset, offset);
@@ -74,6 +88,11 @@ struct Widening {
       return multiply_pairs<T>(bits, kBrain ? 0x7e807e80U : 0x74007400U);
     } else if constexpr (kNibbles) {
       if constexpr (Format::kPacking == kSignedNibbles) word ^= 0x88888888U;
+      if constexpr (kAsSubnormals) {
+        // The low byte of either type counts in steps of its smallest subnormal.
+        const u32 factor = (kBrain ? 0x7d807d80U : 0x78007800U) - i % 2 * (kBrain ? 0x02000200U : 0x10001000U);
+        return fma_pairs<T>(word >> i / 2 * 8 & 0x000f000fU << i % 2 * 4, factor, offset);
+      }
       const u32 bits = mask_and_set(word >> 4 * i, 0x000f000fU, kBrain ? 0x43004300U : 0x64006400U);
       return fma_pairs<T>(bits, kBrain ? 0x3f803f80U : 0x3c003c00U, offset);
     } else if constexpr (kIsFp8<Code>) {

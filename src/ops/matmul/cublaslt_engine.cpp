@@ -241,7 +241,7 @@ bool types_suit(const Problem& problem, const GpuInfo& gpu) {
 class CublasLtEngine final : public Engine {
  public:
   std::string_view name() const override { return "cublaslt"; }
-  bool suits(int size_class) const override { return Choice::engine_of(size_class) == Choice::kCublasLt; }
+  bool suits(int size_class) const override { return engine_of(size_class) == EngineName::kCublasLt; }
   std::string library() const override {
     return fmt::format("cuBLASLt {}", cublas().call<std::size_t>("cublasLtGetVersion"));
   }

@@ -65,7 +65,7 @@ Epilogue::Epilogue(Expr::Type sum_type, bool paired, std::vector<Input> all_inpu
     text += fmt::format(" {} {} {} {} {}", name_of(output.dtype), ExprProgram(output.value).device_function("of"),
                         int{output.folding}, output.combine.to_string(), output.identity);
   }
-  std::ranges::copy(hash_hex(text), fingerprint.begin());
+  hash_hex(text).copy(fingerprint.data(), fingerprint.size());
 }
 
 std::vector<std::string> Epilogue::variable_names() const {

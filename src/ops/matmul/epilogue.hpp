@@ -39,7 +39,8 @@ struct Epilogue {
   std::vector<Input> inputs;
   std::vector<Output> outputs;
   std::optional<Affine> affine;
-  std::array<char, 32> fingerprint{};
+  using Fingerprint = std::array<char, 24>;
+  Fingerprint fingerprint{};
 };
 
 }  // namespace warploom::matmul_ops

@@ -21,9 +21,6 @@ class HopperLauncher final : public ProductLauncher {
              shape_.columns / sides() * (shape_.sharing == kSharesA ? 2 : 1), 128 / size_of(traits().a.type),
              gpu.multiprocessors / blocks()};
     choose_schedule(knobs, usual.split);
-    prefetch_ = knobs.choose("prefetch", 0, 0, 16);
-    skips_ = knobs.choose("skips", 1, 0, 1);
-    promote_ = knobs.choose("promote", 0, 0, 1);
     if (staging_.leaves_codes())
       code_stages_ = knobs.choose("code_stages", std::clamp(40960 / code_slot_bytes(), 2, 8), 2, 16);
 
@@ -76,8 +73,7 @@ class HopperLauncher final : public ProductLauncher {
         .constant("kSharesB", shape_.sharing == kSharesB)
         .constant("kStages", stages_)
         .constant("kCodeStages", code_stages_)
-        .constant("kPrefetchStages", prefetch_)
-        .constant("kSkipsRows", skips_ != 0)
+
         .constant("kProducerWarps", producer_warps())
         .constant("kProducerRegisters", registers)
         .constant("kConsumerRegisters", producer_warps() == 8 ? 504 - 2 * registers : (504 - registers) / 16 * 8)
@@ -88,7 +84,7 @@ class HopperLauncher final : public ProductLauncher {
     if (own.indexed || matrices.element_count() == 0) return {};
     const int sharers = shared ? 2 : 1;
     return own.major == device::kDepthMajor
-               ? make_tensor_map(matrices, {1, 1, lines / sharers, tile_.depth}, traits().tf32, promote_ != 0)
+               ? make_tensor_map(matrices, {1, 1, lines / sharers, tile_.depth}, traits().tf32)
                : make_tensor_map(matrices.transpose(2, 3), {1, 1, tile_.depth / sharers, 64});
   }
 
@@ -96,11 +92,17 @@ class HopperLauncher final : public ProductLauncher {
     device::HopperProductArguments arguments{
         .a_map = factor_map(problem.a.data, traits().a, shape_.rows, shape_.sharing == kSharesA),
         .product = problem.arguments};
-    if (const int rest = problem.arguments.rows % shape_.rows; rest != 0 && traits().a.major == device::kDepthMajor)
-      arguments.last_rows_map = factor_map(problem.a.data, traits().a, rest, false);
-    for (int side = 0; side < sides() && !staging_.leaves_codes(); ++side)
-      arguments.b_maps[side] =
-          factor_map(problem.b[side].data, traits().b, shape_.columns / sides(), shape_.sharing == kSharesB);
+    const auto last_map = [&](const Tensor& matrices, const FactorTraits& own, int rest) {
+      return rest != 0 && own.major == device::kDepthMajor ? factor_map(matrices, own, rest, false)
+                                                           : device::TensorMap{};
+    };
+    arguments.last_rows_map = last_map(problem.a.data, traits().a, problem.arguments.rows % shape_.rows);
+    for (int side = 0; side < sides() && !staging_.leaves_codes(); ++side) {
+      const int columns = shape_.columns / sides();
+      arguments.b_maps[side] = factor_map(problem.b[side].data, traits().b, columns, shape_.sharing == kSharesB);
+      arguments.last_columns_maps[side] =
+          last_map(problem.b[side].data, traits().b, problem.arguments.columns % columns);
+    }
     for (int i = 0; i < std::ssize(epilogue_->outputs) && splits_ == 1; ++i) {
       if ((traits().aligned_outputs >> i & 1) != 0 && epilogue_->outputs[i].folding == device::kNotFolded)
         arguments.output_maps[i] = make_tensor_map(problem.output(i), {1, 1, 16, slots_.chunk_columns});
@@ -112,13 +114,13 @@ class HopperLauncher final : public ProductLauncher {
 
   HopperShape shape_;
   Slots slots_{};
-  int stages_ = 0, code_stages_ = 1, prefetch_ = 0, skips_ = 1, promote_ = 0;
+  int stages_ = 0, code_stages_ = 1;
 };
 
 class HopperEngine final : public Engine {
  public:
   std::string_view name() const override { return "hopper"; }
-  bool suits(int size_class) const override { return Choice::engine_of(size_class) == Choice::kHopper; }
+  bool suits(int size_class) const override { return engine_of(size_class) == EngineName::kHopper; }
 
   std::optional<std::string> objection(const Operation& operation, const GpuInfo& gpu) const override {
     const char* reason = hopper_objection(as_problem(operation).traits, gpu);

@@ -29,13 +29,7 @@ class ProductConsumer {
   WL_DEVICE void run() {
     Layout::for_each_tile(args_, [&](const Work& work) {
       const int blocks = divide_up(work.depth_end - work.depth, Layout::kDepth);
-      if (Config::kSkipsRows && work.row + group_row_ >= work.row_end) {
-        for (int block = 0; block < blocks; ++block) {
-          cursor_.wait_until_full(shared_.pipeline);
-          release(cursor_);
-        }
-        return true;
-      }
+      // Rows past the end are multiplied too. Blocks that keep in step find each other's loads in L2.
       WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) writer_.prefetch(work, work.row + warp_row_ + 64 * strip);
       Accumulator<kColumns, typename Config::Sum> sums[kStrips];
       if constexpr (Config::kPromotes) {
@@ -200,11 +194,9 @@ extern "C" __global__ void __launch_bounds__(HopperProductLayout<Config>::kThrea
                          Layout::kLoadingWarps == 1 ? 1 : 1 + Layout::kLoadingWarps);
     ptx::Barrier::fence_init();
   }
-  if constexpr (Config::kGrouping == kUngrouped) {
-    if (warp == 0) {
-      ptx::prefetch_map(args.a_map);
-      ProductProducer<Config>(args, shared).prefetch_first_tile();
-    }
+  if (threadIdx.x == 0) {
+    ptx::prefetch_map(args.a_map);
+    WL_UNROLL for (int side = 0; side < Config::kSides; ++side) ptx::prefetch_map(args.b_maps[side]);
   }
   if constexpr (Layout::kBlocks > 1) {
     ptx::cluster_sync();

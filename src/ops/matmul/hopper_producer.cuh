@@ -64,15 +64,6 @@ class ProductProducer {
   WL_DEVICE ProductProducer(const HopperProductArguments& args, typename Layout::Shared& shared)
       : maps_(args), args_(args.product), shared_(shared), widener_(args.product, shared) {}
 
-  /// L2 stays coherent, so this may run while the previous kernel is still writing.
-  WL_DEVICE void prefetch_first_tile() const {
-    Layout::for_each_tile(args_, [&](const Work& work) {
-      if (lane_index() < Config::kStages + Config::kPrefetchStages)
-        prefetch(work, work.depth + lane_index() * Layout::kDepth);
-      return false;
-    });
-  }
-
   WL_DEVICE void run(int warp) {
     Layout::for_each_tile(args_, [&](const Work& work) {
       if (work.depth == work.depth_end) return true;
@@ -91,13 +82,6 @@ class ProductProducer {
   static WL_DEVICE ptx::BoxOrigin origin(const Factor& factor, const Work& work, int first, int depth) {
     return Format::kMajor == kDepthMajor ? box_origin(factor.view, work, first, depth)
                                          : box_origin(factor.view, work, depth, first);
-  }
-
-  WL_DEVICE void prefetch(const Work& work, int depth) const {
-    if (B::kMajor != kDepthMajor || Layout::kWidens || depth >= work.depth_end) return;
-    const int first = work.column + blockIdx.x % Layout::kBlocksDown * (Layout::kSideColumns / 2);
-    WL_UNROLL for (int side = 0; side < Config::kSides; ++side)
-        ptx::prefetch_box(maps_.b_maps[side], origin<B>(args_.b[side], work, first, depth));
   }
 
   WL_DEVICE void fill_stage(const Work& work, int depth, int warp) {
@@ -125,21 +109,31 @@ class ProductProducer {
 
   WL_DEVICE void start_boxes(const Work& work, int depth, ptx::Barrier& full, bool loads_a, bool loads_b) {
     const int stage = cursor_.stage();
-    // The copy engine is slow to make rows that are not there, so the last tile has a shorter box.
-    const int rows = A::kMajor == kDepthMajor && Config::kGrouping == kUngrouped && !Config::kHasPrologue
-                         ? clamp(args_.rows - work.row, 0, Layout::kRows)
-                         : Layout::kRows;
-    full.arrive_expecting((loads_a ? 128 * rows : 0) + (loads_b ? sizeof shared_.b[0] : 0));
-    if (loads_a && rows == Layout::kRows) {
-      load_boxes(shared_.a[stage], maps_.a_map, origin<A>(args_.a, work, work.row, depth), full, Layout::kBlocksAcross);
-    } else if (loads_a && rows > 0) {
-      ptx::load_box(shared_address(&shared_.a[stage]), maps_.last_rows_map, origin<A>(args_.a, work, work.row, depth),
-                    full);
+    const int rows =
+        lines_to_load < A::kMajor == kDepthMajor && !Config::kHasPrologue > (args_.rows - work.row, Layout::kRows);
+    const int columns = lines_to_load<B::kMajor == kDepthMajor>(args_.columns - work.column, Layout::kSideColumns);
+    full.arrive_expecting(128 * ((loads_a ? rows : 0) + (loads_b ? columns * Config::kSides : 0)));
+    const auto load = [&](auto& tile, int lines, const TensorMap& whole, const TensorMap& last, ptx::BoxOrigin at,
+                          int sharers) {
+      if (128 * lines == sizeof tile) {
+        load_boxes(tile, whole, at, full, sharers);
+      } else if (lines > 0) {
+        ptx::load_box(shared_address(&tile), last, at, full);
+      }
+    };
+    if (loads_a)
+      load(shared_.a[stage], rows, maps_.a_map, maps_.last_rows_map, origin<A>(args_.a, work, work.row, depth),
+           Layout::kBlocksAcross);
+    WL_UNROLL for (int side = 0; side < Config::kSides && loads_b; ++side) {
+      load(shared_.b[stage][side], columns, maps_.b_maps[side], maps_.last_columns_maps[side],
+           origin<B>(args_.b[side], work, work.column, depth), Layout::kBlocksDown);
     }
-    WL_UNROLL for (int side = 0; side < Config::kSides && loads_b; ++side)
-        load_boxes(shared_.b[stage][side], maps_.b_maps[side], origin<B>(args_.b[side], work, work.column, depth), full,
-                   Layout::kBlocksDown);
-    if constexpr (Config::kPrefetchStages > 0) prefetch(work, depth + Config::kPrefetchStages * Layout::kDepth);
+  }
+
+  /// The copy engine is slow to make lines that are not there, so a last tile has a shorter box where it can.
+  template <bool kCanShorten>
+  static WL_DEVICE int lines_to_load(int left, int whole) {
+    return kCanShorten && Config::kGrouping == kUngrouped ? clamp(left, 0, whole) : whole;
   }
 
   const HopperProductArguments& maps_;

@@ -78,7 +78,7 @@ class Widener {
   static WL_DEVICE int own_depth() { return static_cast<int>(threadIdx.x % kRowThreads * kChunkDepth); }
   WL_DEVICE const ScaleGrid& grid(int pass) const { return args_.b[side_of(pass)].grid; }
   WL_DEVICE int scale_column(int depth, int i) const {
-    return (depth + own_depth() + 16 * i) / args_.b[0].grid.block_depth;
+    return ScaleRow<B>::column_at(args_.b[0].grid, depth + own_depth() + 16 * i);
   }
 
   /// cp.async moves whole words, so a shorter value comes with those before it.

@@ -70,7 +70,7 @@ ProductLauncher::ProductLauncher(const Problem& problem, const GpuInfo& gpu, Tie
       staging_(problem.traits, tier, gpu.architecture) {}
 
 void ProductLauncher::choose_schedule(Knobs& knobs, bool splits) {
-  band_ = knobs.choose("band", std::max(2048 / tile_.rows, 1), 1, 2048);
+  band_ = knobs.choose("band", (traits().grouping == device::kGroupedRows ? 3072 : 2048) / tile_.rows, 1, 4096);
   splits_ = knobs.choose("splits", splits ? 0 : 1, 0, kMostSplits);
   knobs.require(splits_ == 1 || traits().grouping == device::kUngrouped, "a grouped product cannot be split");
   knobs.require(splits_ == 1 || !traits().batch_invariant, "a split product is not batch-invariant");

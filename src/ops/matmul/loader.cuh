@@ -63,12 +63,13 @@ class TileLoader {
         const T* source = start + across;
         WL_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
           if (Tile::kRows % kPassLines != 0 && line() + pass * kPassLines >= Tile::kRows) break;
-          const u32 offset = (across == 0 ? offsets_[pass % kPeriod] : offset_in_tile(pass % kPeriod, across)) +
-                             pass / kPeriod * kPeriod * kPassLines * Tile::kRowChunks * 16;
+          const u32 first = target + (across == 0 ? offsets_[pass % kPeriod] : offset_in_tile(pass % kPeriod, across));
+          const u32 to = (kOnce ? ptx::in_one_register(first) : first) +
+                         pass / kPeriod * kPeriod * kPassLines * Tile::kRowChunks * 16;
           if constexpr (Format::kIndexed) {
-            copy(target + offset, source + lines_[pass] * stride(factor), lines_[pass] >= 0, across);
+            copy(to, source + lines_[pass] * stride(factor), lines_[pass] >= 0, across);
           } else {
-            copy(target + offset, source, pass * static_cast<int>(kPassLines) < lines, across);
+            copy(to, source, pass * static_cast<int>(kPassLines) < lines, across);
             source = ptx::computed_now(source + kPassLines * stride(factor));
           }
         }

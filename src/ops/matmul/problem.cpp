@@ -89,6 +89,8 @@ Matrices describe_factor(const Request::Side& side, const std::optional<Tensor>&
   traits.tiled_scales = format.tiled_scales;
   traits.scale_type = factor.scales->dtype();
   traits.depth_to_scale = std::gcd(block_depth, 128);
+  traits.simple_scales =
+      block_depth == traits.depth_to_scale && grid.scales.column == 1 && (!factor.zeros || grid.zeros.column == 1);
   traits.rows_to_scale = (block_rows | grid.first_row | grid.batch_rows | grid.head_rows) % 128 == 0 ? 128 : 1;
   return matrices;
 }
@@ -117,7 +119,7 @@ Problem::Problem(const Request& request)
              .fast_accumulation = request.options.fast_accumulation,
              .batch_invariant = request.batch_invariant,
              .epilogue = request.epilogue->fingerprint,
-             .prologue = request.prologue ? request.prologue->fingerprint : std::array<char, 32>{}},
+             .prologue = request.prologue ? request.prologue->fingerprint : Epilogue::Fingerprint{}},
       epilogue(request.epilogue),
       prologue(request.prologue) {
   const Routing<Tensor> routing = request.routing != nullptr ? *request.routing : Routing<Tensor>{};
@@ -130,6 +132,7 @@ Problem::Problem(const Request& request)
     b[side] = describe_factor(request.b[side], over_depth ? routing.gather : std::nullopt, routing.top_k, own);
     if (side == 0) traits.b = own;
     if (own.major != traits.b.major) traits.b.major = device::kAnyStrides;
+    traits.b.simple_scales &= own.simple_scales;
     traits.b.rows_to_scale = std::min(traits.b.rows_to_scale, own.rows_to_scale);
   }
 
@@ -199,7 +202,7 @@ int Problem::size_class(const GpuInfo& gpu) const {
                  gpu.architecture, gpu.multiprocessors, gpu.shared_bytes_per_block}};
   auto& [known, size_class] = recent.at(
       (arguments.rows + 3ULL * arguments.columns + 7ULL * arguments.depth + traits.epilogue[0]) % recent.size());
-  if (known != key) size_class = choose(*this, gpu).size_class();
+  if (known != key) size_class = size_class_of(*this, gpu);
   known = key;
   return size_class;
 }

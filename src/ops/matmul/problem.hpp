@@ -14,6 +14,8 @@ struct FactorTraits {
   device::Nibbles packing = device::kWholeElements;
   device::Major major = device::kDepthMajor;
   bool indexed = false, scaled = false, has_zeros = false, tiled_scales = false;
+  /// A row's scales and zeros are contiguous, and each covers exactly `depth_to_scale`.
+  bool simple_scales = false;
   DType scale_type = f32;
   /// So many neighbours, from a multiple of that, have one scale. A power of two, up to 128.
   std::uint8_t depth_to_scale = 128, rows_to_scale = 128;
@@ -32,7 +34,7 @@ struct Traits {
   bool is_one_plain_batch = true, has_aligned_bias = false, has_whole_chunks = false;
   /// Bits for each input that can be read in aligned pairs, and each output whose lines are whole aligned chunks.
   std::uint8_t inputs_in_pairs = 0, aligned_outputs = 0;
-  std::array<char, 32> epilogue{}, prologue{};
+  Epilogue::Fingerprint epilogue{}, prologue{};
 };
 
 /// A factor of one call.

@@ -68,10 +68,9 @@ class SparsePlan {
   }
 
   ~SparsePlan() {
-    const OptionalLibrary& api = cusparse();
-    api.call("cusparseLtMatmulPlanDestroy", &plan);
-    api.call("cusparseLtMatmulAlgSelectionDestroy", &selection_);
-    for (const Opaque* matrix : {&weight_, &x_, &out_}) api.call("cusparseLtMatDescriptorDestroy", matrix);
+    destroy_plan_(&plan);
+    destroy_selection_(&selection_);
+    for (const Opaque* matrix : {&weight_, &x_, &out_}) destroy_matrix_(matrix);
   }
 
   SparsePlan(const SparsePlan&) = delete;
@@ -93,6 +92,12 @@ class SparsePlan {
   int algorithms = 0;
 
  private:
+  using Destroy = int (*)(const Opaque*);
+  static Destroy destroyer(const char* name) { return reinterpret_cast<Destroy>(cusparse().symbol(name)); }
+
+  Destroy destroy_plan_ = destroyer("cusparseLtMatmulPlanDestroy"),
+          destroy_selection_ = destroyer("cusparseLtMatmulAlgSelectionDestroy"),
+          destroy_matrix_ = destroyer("cusparseLtMatDescriptorDestroy");
   Opaque weight_, x_, out_, product_, selection_;
 };
 

@@ -75,6 +75,7 @@ KernelSource format_fields(const FactorTraits& traits) {
       .constant("kIndexed", traits.indexed)
       .constant("kScaled", traits.scaled)
       .constant("kHasZeros", traits.has_zeros)
+      .constant("kSimpleScales", traits.simple_scales)
       .constant("kTiledScales", traits.tiled_scales)
       .constant("kDepthToScale", int{traits.depth_to_scale})
       .constant("kRowsToScale", int{traits.rows_to_scale});

@@ -22,15 +22,18 @@ class WarpLauncher final : public ProductLauncher {
       : ProductLauncher(problem, gpu, Tier::warp), skinny_(skinny) {
     const WarpShape usual = skinny ? choose_skinny(problem, gpu) : choose_portable(problem, gpu);
     rows_ = choose_power_of_two(knobs, "rows", usual.rows, 1, skinny ? 64 : 256);
-    columns_ = choose_power_of_two(knobs, "columns", usual.columns, 16 * sides(), 256);
+    columns_ = knobs.choose("columns", usual.columns, 16 * sides(), 256, 16 * sides());
     divide_among_warps(knobs);
     capped_ = problem.device().is_gpu() && gpu.multiprocessors < gpu_info(problem.device()).multiprocessors;
 
     // Half of the shared memory lets the next kernel, or a second block, start beside this one.
-    const int whole = gpu.shared_bytes_per_block, half = (whole - 1024) / 2;
+    // A wide tile of codes gains more from long stages, which spread the loop's overhead.
+    const bool is_long = skinny && widens() && columns_ >= 128;
+    const int whole = gpu.shared_bytes_per_block, half = is_long ? whole : (whole - 1024) / 2;
     const int least_steps = deep_ == 1 ? 2 : 1;
     stages_ = 3;
-    steps_ = std::clamp(16384 / (64 * columns_ * deep_), least_steps, 8);
+    steps_ = std::clamp(static_cast<int>(std::bit_floor<unsigned>((is_long ? 65536 : 16384) / (64 * columns_ * deep_))),
+                        least_steps, 8);
     while (steps_ > least_steps && shared_bytes() > half) steps_ /= 2;
     steps_ = choose_power_of_two(knobs, "steps", steps_, least_steps, 8);
     const int budget = shared_bytes() <= half ? half : whole;
@@ -39,8 +42,16 @@ class WarpLauncher final : public ProductLauncher {
     knobs.require(shared_bytes() <= whole, "it needs too much shared memory");
     const bool is_light = traits().b.bits() == 16 || (rows_ <= 16 * down_ && sums_per_thread() <= 16 &&
                                                       traits().b.depth_to_scale == 128 && !traits().a.scaled);
-    resident_ = shared_bytes() <= half && sums_per_thread() <= 32 && is_light ? 2 : 1;
-    prefetch_ = knobs.choose("prefetch", 0, 0, traits().b.major == device::kDepthMajor ? 64 : 0);
+    resident_ =
+        2 * shared_bytes() + 1024 <= whole && !is_long && (warps() <= 4 || (sums_per_thread() <= 32 && is_light)) ? 2
+                                                                                                                  : 1;
+    // With almost no input to read, a block that starts early has L2 to itself.
+    prefetch_ =
+        knobs.choose("prefetch",
+                     rows_ <= 2 && columns_ == 32 && traits().b.bits() <= 8 && traits().b.major == device::kDepthMajor
+                         ? 16 / traits().b.bits()
+                         : 0,
+                     0, traits().b.major == device::kDepthMajor ? 64 : 0);
     tile_ = {rows_, columns_ / sides(), depth(), gpu.multiprocessors * resident_};
     choose_schedule(knobs, usual.split);
   }
@@ -56,14 +67,19 @@ class WarpLauncher final : public ProductLauncher {
   void divide_among_warps(Knobs& knobs) {
     const int strips = divide_up(rows_, 16), most_across = columns_ / sides() / 16;
     down_ = choose_power_of_two(knobs, "warps_down", strips / (widens() || strips <= 4 ? 2 : 4), 1, strips);
-    across_ = choose_power_of_two(knobs, "warps_across", std::min(columns_ / 32, 8 / down_), 1, most_across);
+    int across = std::clamp(std::min(divide_up(columns_, columns_ % 32 == 0 ? 32 : 16), 8 / down_), 1, most_across);
+    while (most_across % across != 0) --across;
+    across_ = knobs.choose("warps_across", across, 1, most_across);
+    knobs.require(most_across % across_ == 0, "a warp's columns are a multiple of 16");
+    knobs.require(traits().b.major == device::kDepthMajor || std::has_single_bit<unsigned>(columns_),
+                  "transposed weights need a power of two");
     // The order of a sum depends on nothing else.
-    int deep = traits().batch_invariant ? 1 : 8 / (down_ * across_);
+    int deep = traits().batch_invariant ? 1 : static_cast<int>(std::bit_floor<unsigned>(8 / (down_ * across_)));
     while (deep > 1 &&
            3 * deep * (rows_ * step_depth() * size_of(traits().a.type) + 64 * columns_) > gpu_.shared_bytes_per_block)
       deep /= 2;
     deep_ = choose_power_of_two(knobs, "warps_deep", deep, 1, 16);
-    knobs.require(warps() <= 16 && sums_per_thread() <= (warps() == 16 ? 32 : 128), "it needs too many registers");
+    knobs.require(warps() <= 16 && sums_per_thread() <= (warps() > 8 ? 32 : 128), "it needs too many registers");
   }
 
   int shared_bytes() const {
@@ -113,7 +129,7 @@ class WarpEngine final : public Engine {
 
   std::string_view name() const override { return skinny_ ? "skinny" : "portable"; }
   bool suits(int size_class) const override {
-    return Choice::engine_of(size_class) == (skinny_ ? Choice::kSkinny : Choice::kPortable);
+    return engine_of(size_class) == (skinny_ ? EngineName::kSkinny : EngineName::kPortable);
   }
 
   std::optional<std::string> objection(const Operation& /*operation*/, const GpuInfo& gpu) const override {
@@ -128,7 +144,7 @@ class WarpEngine final : public Engine {
   std::vector<Config> alternatives(const Operation& operation, const GpuInfo& gpu,
                                    std::span<const Knob> /*usual*/) const override {
     const Problem& problem = as_problem(operation);
-    std::vector<Config> configs;
+    std::vector<Config> configs{Config{{"splits", 1}}};  // It needs no workspace of its own.
     if (skinny_
             ? typical_rows(problem) > 128
             : hopper_objection(problem.traits, gpu) == nullptr && problem.traits.b.bits() == problem.traits.a.bits())

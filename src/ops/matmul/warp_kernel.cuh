@@ -35,10 +35,10 @@ class ScaleLoader {
   WL_DEVICE void store(Scales& target) const {
     WL_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
       if (entry(pass) >= kCount) break;
-      target.scales[entry(pass) % kSpans][entry(pass) / kSpans] = decode(held_[pass].scale);
+      target.scales[entry(pass) % kSpans][entry(pass) / kSpans] =
+          decode(held_[pass].scale) * Layout::Weights::kShrinkage;
       if constexpr (Format::kHasZeros)
-        target.offsets[entry(pass) % kSpans][entry(pass) / kSpans] =
-            Widening<Format, typename Layout::T>::offset_for(held_[pass].zero);
+        target.offsets[entry(pass) % kSpans][entry(pass) / kSpans] = Layout::Weights::offset_for(held_[pass].zero);
     }
   }
 

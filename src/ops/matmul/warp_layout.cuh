@@ -45,6 +45,7 @@ struct WarpProductLayout {
       Choose<A::kMajor == kDepthMajor, TokenTile<T, kRows, kDepth>, PermutedTile<T, kDepth, round_up(kRows, 16)>>;
   using TileB = Choose<B::kMajor == kDepthMajor, PermutedTile<typename B::Type, kSideColumns, kDepth / kPerElement>,
                        PermutedTile<typename B::Type, kDepth, kSideColumns>>;
+  using Weights = Widening<B, T, B::kScaled>;  ///< Its scales make up for any shrinkage.
   using Writer = Epilogue<Config, kWarpColumns>;
   using Sums = Accumulator<kWarpColumns * Config::kSides, typename Config::Sum>;
 

@@ -13,7 +13,7 @@ class WarpStep {
   using A = typename Config::A;
   using B = typename Config::B;
   using T = typename Layout::T;
-  using Weights = Widening<B, T>;
+  using Weights = typename Layout::Weights;
   using Partial = Choose<kSame<T, i8>, int, float>;
   static constexpr int kStrips = Layout::kStrips, kProductDepth = 32 / sizeof(T),
                        kProducts = Layout::kStepDepth / kProductDepth;

@@ -1,5 +1,6 @@
 // Every type, layout and scaling of the factors, on every engine.
 #include "ops/matmul/product_check.hpp"
+#include "plan/built_plan.hpp"
 
 namespace warploom::test {
 namespace {
@@ -116,6 +117,30 @@ TEST(Matmul, SplitsTheDepthOnEveryEngine) {
     EXPECT_TRUE(product_matches({.rows = 5, .depth = 2304, .b = {.batch = {2}}}, engine + ":splits=3"));
     EXPECT_TRUE(product_matches({.rows = 19, .depth = 2304, .a = kInt8, .b = kInt8}, engine + ":splits=0"));
   }
+}
+
+TEST(Matmul, SkinnyTilesNeedNotBePowersOfTwo) {
+  for (const char* plan : {"skinny:columns=192", "skinny:columns=224"}) {
+    EXPECT_TRUE(product_matches({.rows = 16, .columns = 250, .depth = 640, .b = kInt4}, plan));
+    EXPECT_TRUE(product_matches({.rows = 9, .columns = 250}, plan));
+  }
+}
+
+TEST(Matmul, AnEngineThatIsAskedForStillFitsItsTileToEachCall) {
+  const auto plan_for = [](std::int64_t rows) {
+    const Array x(bf16, {rows, 64}, gpu()), weight(bf16, {256, 64}, gpu()), out(bf16, {rows, 256}, gpu());
+    const PlanScope scope("matmul", {.engine = "portable"});
+    std::string plan;
+    const std::function observer = [&](const Operation& operation, Stream /*stream*/) {
+      plan = eager_plan(operation).summary(operation).plan;
+    };
+    operation_observer = &observer;
+    linear(out, x, weight);
+    operation_observer = nullptr;
+    return plan;
+  };
+  EXPECT_NE(plan_for(40).find("rows=64"), std::string::npos);
+  EXPECT_NE(plan_for(simulated() ? 512 : 16384).find("rows=128"), std::string::npos);
 }
 
 TEST(Matmul, TilesOfFewRowsRunAnySize) {

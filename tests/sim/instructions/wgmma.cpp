@@ -21,8 +21,7 @@ class Descriptor {
 
   /// Calls `visit(free, summed, value)` for `count` places of the free axis, from `first` on.
   template <class Visit>
-  void read(const Warp& warp, bool is_left, Type type, bool transposed, u32 first, u32 count,
-            const Visit& visit) const {
+  void read(const Warp& warp, Type type, bool transposed, u32 first, u32 count, const Visit& visit) const {
     const u32 bytes = type.bytes(), chunk = 16 / bytes, depth = product_depth(type);
     for (u32 free = first; free < first + count; free += transposed ? chunk : 1) {
       for (u32 summed = 0; summed < depth; summed += transposed ? 1 : chunk) {
@@ -30,8 +29,8 @@ class Descriptor {
         const u32 address = start_ + column_byte / row_bytes_ * leading_ + row / 8 * stride_ + row % 8 * row_bytes_ +
                             column_byte % row_bytes_;
         std::array<u64, 2> words{~u64{0}, ~u64{0}};
-        // A row that nothing wrote spoils only its own results, which may not be wanted. It reads as NaN.
-        if (!is_left || !warp.block->shared.is_unwritten(swizzled(address, row_bytes_)))
+        // A line that nothing wrote spoils only its own results, which may not be wanted. It reads as NaN.
+        if (!warp.block->shared.is_unwritten(swizzled(address, row_bytes_)))
           std::memcpy(words.data(), warp.read_shared(swizzled(address, row_bytes_), 16, SharedMemory::Proxy::async),
                       16);
         for (u32 i = 0; i < chunk; ++i) {
@@ -71,11 +70,11 @@ Action start_product(Statement& s) {
     for (const int reg : d) w.product_of_register[reg] = w.products.open_group();
     w.products.add(w.products.open_group(), [=, &w, &d, left = std::move(held)]() mutable {
       if (!left_in_registers) {
-        Descriptor(left_bits).read(w, true, type, transpose_left, w.index % 4 * 16, 16,
+        Descriptor(left_bits).read(w, type, transpose_left, w.index % 4 * 16, 16,
                                    [&](u32 m, u32 k, float value) { left[m * depth + k] = value; });
       }
       std::vector<float> right(std::size_t{depth} * width);
-      Descriptor(right_bits).read(w, false, right_type, transpose_right, 0, width, [&](u32 n, u32 k, float value) {
+      Descriptor(right_bits).read(w, right_type, transpose_right, 0, width, [&](u32 n, u32 k, float value) {
         right[k * width + n] = value;
       });
       multiply_into(w, d, accumulate ? d : std::vector<int>(), left, right, type.is_integer());
