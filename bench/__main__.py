@@ -35,6 +35,7 @@ def families() -> dict[str, Callable[[int], Iterator[Row]]]:
             rows.rows_host,
             matmul.matmul,
             matmul.quantized,
+            matmul.own_kernel,
             matmul.fused,
             matmul.grouped,
             matmul.fresh_matmul,

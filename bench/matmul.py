@@ -41,6 +41,8 @@ def fp8(family: str, shape: Shape, blocks: bool = False) -> Row:
     sizes = [(k // 128, m), (n // 128, k // 128)] if blocks else [(), ()]
     left, right = (torch.rand(size, device="cuda") + 0.5 for size in sizes)
     left = left.t()
+    if blocks and k % 512:  # cuBLASLt reads the weight's scales as if each row were padded to a multiple of four.
+        right = torch.ones(4 * right.numel(), device="cuda")[: right.numel()].view_as(right)
 
     def ours(x: Any, w: Any) -> Any:
         block = 128 * blocks
@@ -119,6 +121,14 @@ def quantized(_seed: int) -> Iterator[Row]:
     yield from (fp8("quantized", shape, blocks=True) for shape in LARGE)
     yield from (int8("quantized", shape) for shape in LARGE)
     yield from (int4("quantized", shape) for shape in [*SKINNY, LARGE[-1], LARGE[0]])
+
+
+def own_kernel(_seed: int) -> Iterator[Row]:
+    """With cuBLASLt left out as an engine."""
+    with warploom.plan_scope("matmul", "hopper"):
+        for shape in [*LARGE, SKINNY[-1], (1000, 5120, 1408), (3000, 11008, 4096)]:
+            yield dense("own_kernel", shape)
+            yield fp8("own_kernel", shape)
 
 
 def torch_swiglu(x: Any, weight: Any) -> Any:

@@ -101,7 +101,10 @@ class Absorber {
     }
     node->epilogue = std::make_shared<const Epilogue>(products_[0].type(), products_.size() == 2, inputs, formulas_);
     if (products_.size() == 1) absorb_prologue(call, *node, users_, outputs_);
-    node->rank = products_[0].rank();
+    for (std::size_t i = 0; i < results_.size(); ++i) {
+      if (formulas_[i].folding == device::kNotFolded && shape_of(results_[i]) != call.shape)
+        node->reshaped_results |= 1U << i;
+    }
     node->batch_invariant = batch_invariant;
     call.external = node;
 
@@ -197,11 +200,21 @@ class Absorber {
          !has(stored_, trunk_) && users_.at(&trunk_.node()).size() == 1 && has(cone_, users_.at(&trunk_.node())[0]);)
       trunk_ = Expr(users_.at(&trunk_.node())[0]);
 
-    for (const Expr& output : outputs_) need(output);
+    NodeSet reshaped;
+    for (const Expr& output : outputs_) {
+      const Expr::Node& node = output.node();
+      if (has(cone_, output) || node.kind != NodeKind::view || node.name != "reshape" ||
+          !has(cone_, node.operands[0])) {
+        need(output);
+      } else if (reshaped.insert(&node).second) {
+        results_.push_back(output);
+        formulas_.push_back({scalar(output, node.shape), output.dtype()});
+      }
+    }
     for (const Expr& x : nodes_) {
       if (has(folded, x)) {
         add_fold(x);
-      } else if (!has(cone_, x)) {
+      } else if (!has(cone_, x) && !has(reshaped, x)) {
         for (const Expr& operand : x.node().operands) need(operand);
       }
     }
@@ -236,7 +249,7 @@ class Absorber {
   /// One element of `x`, as part of a value of `shape`.
   Expr scalar(const Expr& x, const Indices& shape) {
     if (x.node().kind == NodeKind::constant) return x;
-    if (!has(cone_, x) && !is_recomputed(x)) return leaf_variable(x, shape);
+    if (!has(dependent_, x) && !is_recomputed(x)) return leaf_variable(x, shape);
     if (const auto known = scalars_.find(&x.node()); known != scalars_.end()) return known->second;
     if (x.node().external) return Expr::variable(is_same(x, products_[0]) ? "product" : "second", x.type());
     if (x.node().kind == NodeKind::view) return scalar(x.node().operands[0], shape_of(x.node().operands[0]));

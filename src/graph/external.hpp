@@ -16,8 +16,8 @@ class ExternalOperation {
   virtual ~ExternalOperation() = default;
 
   virtual int result_count() const { return 1; }
-  /// Whether it treats the leading axes of `result` as one, so that they must be row-major.
-  virtual bool merges_rows(const Expr& /*result*/) const { return false; }
+  /// Whether it writes `result` in another shape, which only a row-major tensor can take.
+  virtual bool needs_row_major(const Expr& /*result*/) const { return false; }
   /// Whether each element of that operand is read only for the results at its own place.
   virtual bool reads_in_place(std::size_t /*operand*/) const { return false; }
   virtual std::string describe(const Expr::Node& node) const { return node.name; }

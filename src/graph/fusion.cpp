@@ -52,7 +52,7 @@ class Fuser {
     nodes_ = nodes_under(outputs);
     for (int own = buffer; const Expr& output : outputs) {
       const Layout& layout = layouts[own++];
-      if (output.node().external && (layout == Layout{} || !output.node().external->merges_rows(output)))
+      if (output.node().external && (layout == Layout{} || !output.node().external->needs_row_major(output)))
         written_directly_.emplace(&output.node(), own - 1);
     }
     for (const Expr& output : outputs) {

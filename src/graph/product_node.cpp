@@ -19,15 +19,6 @@ matmul_ops::Problem ProductNode::problem_for(std::span<const Tensor> results, st
   const Factor<Tensor> a = factor(operands, 0), b = factor(operands, 1),
                        second = factor(operands, epilogue->is_paired ? 2 : 1);
   const std::optional<Routing<Tensor>> routes = routing(operands);
-  std::array<Tensor, device::kMostEpilogueOutputs> outputs;
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    const Tensor& result = outputs.at(i) = results[i];
-    if (result.rank() > rank && result.element_count() > 0)
-      outputs.at(i) = Tensor(result.data(), result.dtype(), {result.element_count() / result.size(-1), result.size(-1)},
-                             result.device());
-    if (result.rank() > rank && result.element_count() == 0)
-      outputs.at(i) = Tensor(nullptr, result.dtype(), {0, 0}, result.device());
-  }
   return matmul_ops::Problem(
       {.a = {&a},
        .b = {{&b, halves[0]}, {&second, halves[1]}},
@@ -39,7 +30,8 @@ matmul_ops::Problem ProductNode::problem_for(std::span<const Tensor> results, st
        .epilogue = epilogue,
        .prologue = prologue,
        .inputs = operands.last(epilogue->inputs.size() + (prologue ? prologue->inputs.size() : 0)),
-       .outputs = std::span(outputs).first(results.size())});
+       .outputs = results,
+       .reshaped_outputs = reshaped_results});
 }
 
 std::size_t ProductNode::workspace_size(std::span<const Tensor> results, std::span<const Tensor> operands) const {

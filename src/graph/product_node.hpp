@@ -57,7 +57,7 @@ class ProductNode final : public ExternalOperation {
   }
 
   int result_count() const override { return epilogue ? static_cast<int>(epilogue->outputs.size()) : 1; }
-  bool merges_rows(const Expr& result) const override { return result.rank() > rank; }
+  bool needs_row_major(const Expr& result) const override { return (reshaped_results >> result.node().axis & 1) != 0; }
   bool reads_in_place(std::size_t operand) const override { return (operands_in_place >> operand & 1) != 0; }
   std::string describe(const Expr::Node& node) const override;
   std::size_t workspace_size(std::span<const Tensor> results, std::span<const Tensor> operands) const override;
@@ -69,9 +69,8 @@ class ProductNode final : public ExternalOperation {
 
   // Set by `fuse_products`.
   std::shared_ptr<const matmul_ops::Epilogue> epilogue, prologue;
-  int rank = 2;
   bool batch_invariant = false;
-  unsigned operands_in_place = 0;
+  unsigned operands_in_place = 0, reshaped_results = 0;  ///< A bit for each.
 
  private:
   matmul_ops::Problem problem_for(std::span<const Tensor> results, std::span<const Tensor> operands) const;

@@ -334,17 +334,23 @@ Expr complex_matmul(const Expr& a, const Expr& b, const ProductOptions& options)
     shape.back() = shape.back() * 2;
     return reshape_to(x, shape);
   };
-  // The real part of a[m, k] meets b[k, n], and the imaginary part meets i b[k, n].
-  const Expr right = with_parts(b), times_i = slice(right, -1, {.step = -1}) * where(index(right, -1) == 0, -1, 1);
-  const auto planes = [&](const Expr& x) {
-    Indices shape = shape_of(interleaved(x));
-    shape.insert(shape.end() - 1, 1);
-    return reshape_to(interleaved(retype(x, b.dtype())), shape);
+  // Row (n, c) of the real weight gives part c of column n, and its column (k, d) meets part d of the input.
+  const Expr right = with_parts(b);
+  const Indices matrices(shape_of(right).begin(), shape_of(right).end() - 1);
+  const auto part = [&](int which) {
+    const Expr plane = transpose(reshape_to(narrow(right, right.rank() - 1, which, 1), matrices));
+    Indices spread = shape_of(plane);
+    spread.insert(spread.end() - 1, 1);
+    spread.emplace_back(1);
+    return reshape_to(plane, spread);
   };
-  Indices real_shape = shape_of(interleaved(right));
-  real_shape.end()[-2] = real_shape.end()[-2] * 2;
-  const Expr result = matmul(interleaved(with_parts(a)),
-                             reshape_to(concatenate({planes(right), planes(times_i)}, -2), real_shape), options);
+  const Expr real = part(0), imaginary = part(1);
+  const Expr c = index_value(Index::coordinate(0), Expr::Type::integer, {2, 1, 1}),
+             d = index_value(Index::coordinate(0), Expr::Type::integer, {2});
+  const Expr parts = where(c == d, real, where(c == 0, -imaginary, imaginary));
+  Indices real_shape(shape_of(parts).begin(), shape_of(parts).end() - 4);
+  real_shape.insert(real_shape.end(), {shape_of(parts).end()[-4] * 2, shape_of(parts).end()[-2] * 2});
+  const Expr result = linear(interleaved(with_parts(a)), reshape_to(parts, real_shape), options);
   Indices shape = shape_of(result);
   shape.back() = shape_of(right).end()[-2];
   shape.emplace_back(2);

@@ -100,6 +100,12 @@ TEST(Epilogue, WhatARowKernelReadsIsNotRounded) {
                    }});
 }
 
+TEST(Epilogue, AReshapedResultIsWrittenInPlace) {
+  expect_fused(1, {.finish = [](Graph& graph, const Expr& y, GraphInputs& /*inputs*/) {
+                 graph.output("heads", reshape(relu(y), {40, 9, 8}));
+               }});
+}
+
 TEST(Epilogue, TooManyInputsTakeAnotherKernel) {
   EXPECT_TRUE(product_matches({.finish = [](Graph& graph, Expr y, GraphInputs& inputs) {
     for (int i = 0; i < 9; ++i) y = y + add_input(graph, inputs, fmt::format("term{}", i), bf16, {{72}});

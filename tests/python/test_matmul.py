@@ -227,6 +227,15 @@ def test_more_than_2_to_the_31_elements():
     assert_rows_close(warploom.matmul(out, weight)[-130:], out[-130:].double() @ weight.double(), 2**-8)
 
 
+@needs_gpu
+def test_block_scales_on_large_tiles():
+    x, weight = (
+        warploom.quantize(torch.randn(rows, 768, device="cuda") * torch.rand(768, device="cuda") ** 8, granularity=how)
+        for rows, how in ((8192, "block"), (3072, "square"))
+    )
+    assert_rows_close(warploom.linear(x, weight), x.dequantize().double() @ weight.dequantize().double().T, 2**-8)
+
+
 def test_autocast_and_torch_compile(device):
     x, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 7, 32), (16, 32)))
     packed = warploom.quantize_weight(weight.detach().bfloat16(), group=32)

@@ -75,7 +75,7 @@ struct StageArguments {
   Divisor heads, line_blocks, length_blocks;
 };
 
-inline constexpr int kStagedRun = 16, kStageThreads = 256;
+inline constexpr int kStageThreads = 256;
 /// A float32 is three bfloat16 parts. Six of their nine products reach its precision.
 inline constexpr int kFloatTerms = 6;
 

@@ -70,6 +70,8 @@ class HopperModel {
       for (const Sharing sharing : {kSharesNothing, kSharesB, kSharesA}) {
         HopperShape shape{rows, columns, sharing, false, staging_.leaves_codes()};
         if (flaw_of(shape, staging_.traits(), problem_.sides()) != nullptr) continue;
+        // A tile that straddles squares of scales multiplies by more of them.
+        if (staging_.promotes() && staging_.traits().b.scaled && !std::has_single_bit<unsigned>(columns)) continue;
         const std::int64_t blocks = blocks_for(shape);
         visit(shape, microseconds(shape, blocks, 1));
         if (!can_split(problem_) || 2 * blocks > gpu_.multiprocessors) continue;
@@ -96,7 +98,7 @@ class HopperModel {
     const FactorTraits& b = staging_.traits().b;
     const double rows = std::min(shape.rows, problem_.arguments.rows), columns = shape.columns;
     const double busy = std::min(static_cast<double>(blocks) / gpu_.multiprocessors, 1.0);
-    const double products = 1.71e-5 * shape.rows * columns *
+    const double products = 1.58e-5 * shape.rows * (columns + 20) *
                             (!staging_.promotes() ? 1
                              : shape.rows == 64   ? 1.76
                                                   : 1.16);
@@ -173,9 +175,10 @@ std::pair<WarpShape, double> choose_widening_skinny(const Problem& problem, cons
     if (columns % (16 * problem.sides()) != 0 || (rows > 32 && !std::has_single_bit<unsigned>(columns))) continue;
     const std::int64_t tiles = tiles_of(problem, {rows, columns});
     for (const int splits : {1, can_split(problem) ? splits_to_fill(tiles, gpu.multiprocessors, depth / 256) : 1}) {
+      if (splits > 1 && !std::has_single_bit<unsigned>(columns)) continue;
       const double block = 1 + 1e-3 * depth / splits * (columns * (0.0116 + 9e-4 * std::max(rows, 16)) + 0.014 * rows);
       const double time = kSkinnyStart + static_cast<double>(divide_up(tiles * splits, gpu.multiprocessors)) * block +
-                          (splits > 1 ? kFinish + 0.5 : 0);
+                          (splits > 1 ? kFinish + 1.5 : 0);
       if (time < best.second) best = {{rows, columns, splits > 1}, time};
     }
   }
@@ -191,6 +194,7 @@ bool suits_cublaslt(const Problem& problem, const GpuInfo& gpu) {
   if (shape.split) return true;
   // Up to here memory sets the pace, and rows that are not there cost nothing.
   if (args.rows <= 128) return blocks > gpu.multiprocessors || 100 * blocks < 95 * gpu.multiprocessors;
+  if (problem.traits.a.is_fp8() && args.depth > 4096) return true;  // Its longest FP8 loops are up to 4% faster.
   const double room =
       static_cast<double>(round_up<std::int64_t>(blocks, gpu.multiprocessors)) * shape.rows * shape.columns;
   return shape.rows * shape.columns < 128 * 256 || 1.0 * args.rows * args.columns * args.matrices < 0.96 * room;
@@ -211,8 +215,7 @@ EngineName engine_for(const Problem& problem, const GpuInfo& gpu) {
     return is_faster ? EngineName::kSkinny : EngineName::kHopper;
   }
   if (has_hopper && !is_float) {
-    const bool many_groups = traits.grouping == device::kGroupedRows && problem.arguments.rows >= 256;
-    if (rows <= (traits.b.bits() == 8 ? 16 : 32) && !many_groups) return EngineName::kSkinny;
+    if (rows <= (traits.b.bits() == 8 ? 16 : 32)) return EngineName::kSkinny;
     return suits_cublaslt(problem, gpu) ? EngineName::kCublasLt : EngineName::kHopper;
   }
   if (rows <= (is_float ? 16 : 64)) return EngineName::kSkinny;
@@ -271,7 +274,9 @@ WarpShape choose_skinny(const Problem& problem, const GpuInfo& gpu) {
     return shape;
   }
   const bool has_light_input = rows <= 16 && shape.columns == 32 && !is_across;
-  if (has_light_input && (!is_one_wave() || (problem.traits.b.bits() == 8 && rows > 2))) shape.columns = narrowest;
+  // mma.sync converts FP8 itself, so there a narrow tile pays only to give each multiprocessor a second block.
+  if (has_light_input && (problem.traits.b.bits() == 8 ? is_one_wave() && rows > 2 : !is_one_wave()))
+    shape.columns = narrowest;
   return shape;
 }
 

@@ -25,7 +25,7 @@ struct HopperProductLayout {
                                                                                                      (A::kScaled ||
                                                                                                       B::kScaled);
   static constexpr bool kThreadsWriteTiles = kWidens || A::kIndexed || Config::kGrouping == kGroupedDepth;
-  static constexpr int kLoadingWarps = kThreadsWriteTiles ? kProducerWarps : kScalesSums ? 2 : 1;
+  static constexpr int kLoadingWarps = kThreadsWriteTiles ? kProducerWarps : kScalesSums ? 3 : 1;
 
   using Right = Choose<kWidens, typename A::Type, typename B::Type>;
   template <class T, Major kMajor, int kLines>

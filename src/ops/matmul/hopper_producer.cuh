@@ -7,49 +7,44 @@
 
 namespace warploom::device {
 
-/// One warp copies the float32 scales that the sums of each stage are multiplied by.
-template <class Config>
+/// Copies the float32 scales that the sums of each stage are multiplied by. One warp takes those of each factor.
+template <class Config, bool kRight>
 class SumScales {
   using Layout = HopperProductLayout<Config>;
-  static constexpr int kLeft = Config::A::kScaled ? Layout::kRows : 0,
-                       kRight = Config::B::kScaled ? Layout::kColumns / Layout::kScaleColumns : 0;
+  using Format = Choose<kRight, typename Config::B, typename Config::A>;
+  static constexpr int kCount = !Layout::kScalesSums || !Format::kScaled ? 0
+                                : kRight                                 ? Layout::kColumns / Layout::kScaleColumns
+                                                                         : Layout::kRows;
 
  public:
+  static WL_DEVICE bool belongs_to(int warp) { return kCount > 0 && warp == (kRight ? 2 : 1); }
+
   /// Rows and columns outside the result borrow the scales of one inside.
-  WL_DEVICE void begin(const ProductArguments& args, const Work& work) {
-    WL_UNROLL for (int i = 0; i < kLeft; i += kWarpSize) {
-      const int line = line_in_memory<typename Config::A>(args.a, work.row + i + lane_index(), work.row_end, args.rows);
-      left_rows_[i / kWarpSize] = args.a.grid.block_row(work.batch, work.head, max(line, 0));
-    }
-    WL_UNROLL for (int i = 0; i < kRight; i += kWarpSize) {
-      const int column = min(work.column + place(i) % Layout::kSideColumns, args.columns - 1);
-      right_rows_[i / kWarpSize] = right_grid(args, i).block_row(work.batch, work.head, column);
+  static WL_DEVICE void begin(const float* (&rows)[8], const ProductArguments& args, const Work& work) {
+    WL_UNROLL for (int i = 0; i < kCount; i += kWarpSize) {
+      const int line =
+          kRight ? min(work.column + column(i) % Layout::kSideColumns, args.columns - 1)
+                 : max(line_in_memory<Format>(args.a, work.row + i + lane_index(), work.row_end, args.rows), 0);
+      const ScaleGrid& own = grid(args, i);
+      rows[i / kWarpSize] = ptx::computed_now(
+          address_of<float>(own.scales, work.batch, work.head, own.block_row(work.batch, work.head, line)));
     }
   }
 
-  WL_DEVICE void copy(const ProductArguments& args, const Work& work, typename Layout::Shared& shared, int stage,
-                      int depth) const {
-    const auto one = [&](float& target, const ScaleGrid& grid, int row) {
-      ptx::copy_word(
-          shared_address(&target),
-          address_of<float>(grid.scales, work.batch, work.head, row) + depth / grid.block_depth * grid.scales.column,
-          4);
-    };
-    WL_UNROLL for (int i = 0; i < kLeft; i += kWarpSize)
-        one(shared.a_scales[stage][i + lane_index()], args.a.grid, left_rows_[i / kWarpSize]);
-    WL_UNROLL for (int i = 0; i < kRight; i += kWarpSize) {
-      if (i + lane_index() < kRight)
-        one(shared.b_scales[stage][i + lane_index()], right_grid(args, i), right_rows_[i / kWarpSize]);
+  static WL_DEVICE void copy(const float* (&rows)[8], const ProductArguments& args, float* target, int depth) {
+    const int block = depth / (kRight ? args.b[0] : args.a).grid.block_depth;
+    WL_UNROLL for (int i = 0; i < kCount; i += kWarpSize) {
+      if (kCount % kWarpSize == 0 || i + lane_index() < kCount)
+        ptx::copy_word(shared_address(target + i + lane_index()),
+                       rows[i / kWarpSize] + block * grid(args, i).scales.column, 4);
     }
   }
 
  private:
-  static WL_DEVICE int place(int i) { return min(i + lane_index(), kRight - 1) * Layout::kScaleColumns; }
-  static WL_DEVICE const ScaleGrid& right_grid(const ProductArguments& args, int i) {
-    return args.b[Config::kSides == 1 ? 0 : place(i) / Layout::kSideColumns].grid;
+  static WL_DEVICE int column(int i) { return min(i + lane_index(), kCount - 1) * Layout::kScaleColumns; }
+  static WL_DEVICE const ScaleGrid& grid(const ProductArguments& args, int i) {
+    return kRight ? args.b[Config::kSides == 1 ? 0 : column(i) / Layout::kSideColumns].grid : args.a.grid;
   }
-
-  int left_rows_[kLeft / kWarpSize + 1], right_rows_[kRight / kWarpSize + 1];
 };
 
 template <class Config>
@@ -57,6 +52,8 @@ class ProductProducer {
   using Layout = HopperProductLayout<Config>;
   using A = typename Config::A;
   using B = typename Config::B;
+  using LeftScales = SumScales<Config, false>;
+  using RightScales = SumScales<Config, true>;
   static constexpr bool kRagged = Config::kGrouping == kGroupedDepth;
   static constexpr int kThreads = Layout::kLoadingWarps * kWarpSize;
 
@@ -70,7 +67,8 @@ class ProductProducer {
       if constexpr (A::kIndexed || kRagged) a_loader_.begin(args_, args_.a, work, work.row, work.row_end);
       if constexpr (kRagged) b_loader_.begin(args_, args_.b[0], work, work.column, args_.columns);
       if constexpr (Layout::kWidens) widener_.begin(work);
-      if (Layout::kScalesSums && warp == 1) scales_.begin(args_, work);
+      if (LeftScales::belongs_to(warp)) LeftScales::begin(scale_rows_, args_, work);
+      if (RightScales::belongs_to(warp)) RightScales::begin(scale_rows_, args_, work);
       WL_NO_UNROLL for (int depth = work.depth; depth < work.depth_end; depth += Layout::kDepth)
           fill_stage(work, depth, warp);
       return true;
@@ -91,14 +89,15 @@ class ProductProducer {
     const bool a_by_threads = A::kIndexed || partial, b_by_threads = B::kIndexed || partial;
     if (warp == 0 && ptx::elect_one()) start_boxes(work, depth, full, !a_by_threads, !b_by_threads && !Layout::kWidens);
     if constexpr (Layout::kLoadingWarps > 1) {
-      const bool copies_scales = Layout::kScalesSums && warp == 1;
+      const bool copies_scales = LeftScales::belongs_to(warp) || RightScales::belongs_to(warp);
       if constexpr (A::kIndexed || kRagged) {
         if (a_by_threads) a_loader_.start(args_, args_.a, shared_.a[stage], depth, work.depth_end);
       }
       if constexpr (kRagged) {
         if (b_by_threads) b_loader_.start(args_, args_.b[0], shared_.b[stage][0], depth, work.depth_end);
       }
-      if (copies_scales) scales_.copy(args_, work, shared_, stage, depth);
+      if (LeftScales::belongs_to(warp)) LeftScales::copy(scale_rows_, args_, shared_.a_scales[stage], depth);
+      if (RightScales::belongs_to(warp)) RightScales::copy(scale_rows_, args_, shared_.b_scales[stage], depth);
       if (copies_scales || a_by_threads || b_by_threads) full.include_own_copies();
       if constexpr (Layout::kWidens) widener_.fill(shared_.b[stage], depth, work.depth_end);
       __syncwarp();
@@ -142,7 +141,7 @@ class ProductProducer {
   Cursor<Config::kStages> cursor_;
   TileLoader<A, typename Layout::TileA, kThreads> a_loader_;
   TileLoader<B, typename Layout::TileB, kThreads> b_loader_;
-  SumScales<Config> scales_;
+  const float* scale_rows_[8];
   Widener<Config> widener_;
 };
 

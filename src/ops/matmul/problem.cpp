@@ -167,7 +167,13 @@ Problem::Problem(const Request& request)
     if (epilogue->affine && epilogue->affine->bias == i) traits.has_aligned_bias = has_aligned_rows(input, 16);
   }
   for (std::size_t i = 0; i < request.outputs.size(); ++i) {
-    const Tensor output = with_four_axes(request.outputs[i]);
+    const Tensor& given = request.outputs[i];
+    const Tensor output = (request.reshaped_outputs >> i & 1) == 0
+                              ? with_four_axes(given)
+                              : Tensor(given.data(), given.dtype(),
+                                       {broadcast(0), traits.grouping == device::kGroupedRows ? 1 : heads,
+                                        arguments.rows, arguments.columns},
+                                       device());
     arguments.outputs[i] = strided(output);
     if (output.size(3) * size_of(output.dtype()) % 16 == 0 && has_aligned_lines(output))
       traits.aligned_outputs |= 1 << i;

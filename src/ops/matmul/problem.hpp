@@ -57,6 +57,7 @@ struct Request {
   bool batch_invariant;
   const std::shared_ptr<const Epilogue>&epilogue, &prologue;
   std::span<const Tensor> inputs, outputs;
+  unsigned reshaped_outputs;  ///< A bit for each that is row-major, in any shape.
 };
 
 class Problem final : public Operation {

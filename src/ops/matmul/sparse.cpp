@@ -61,7 +61,7 @@ class SparsePlan {
               integers != 0 ? kComputeIntegers : kComputeFloats);
     api.check("cusparseLtMatmulAlgSelectionInit", handle, &selection_, &product_, 0);
     api.check("cusparseLtMatmulAlgGetAttribute", handle, &selection_, kConfigCount, &algorithms, sizeof algorithms);
-    if (algorithm > 0 && algorithm < algorithms)
+    if (algorithm < algorithms)
       api.check("cusparseLtMatmulAlgSetAttribute", handle, &selection_, kConfigId, &algorithm, sizeof algorithm);
     api.check("cusparseLtMatmulPlanInit", handle, &plan, &product_, &selection_);
     api.check("cusparseLtMatmulGetWorkspace", handle, &plan, &workspace_size);
@@ -113,6 +113,10 @@ class SparseProblem final : public Operation {
   const Family& family() const override;
   Device device() const override { return x.device(); }
   Signature signature() const override { return Signature(weight.dtype); }
+  /// Whether tiles of 256 x 128 fill the GPU.
+  int size_class(const GpuInfo& gpu) const override {
+    return x.size(0) >= 256 && out.element_count() >= std::int64_t{gpu.multiprocessors} << 15 ? 1 : 0;
+  }
   std::string describe() const override { return std::string(name_of(weight.dtype)); }
   bool empty() const override { return out.element_count() == 0; }
   void run_reference() const override { reject("sparse_linear: cuSPARSELt takes no CPU tensors"); }
@@ -171,9 +175,12 @@ class SparseEngine final : public Engine {
     return std::nullopt;
   }
 
-  std::unique_ptr<Launcher> configure(const Operation& /*operation*/, const GpuInfo& /*gpu*/,
-                                      Knobs& knobs) const override {
-    return std::make_unique<SparseLauncher>(knobs.choose("algorithm", 0, 0, 1023));
+  std::unique_ptr<Launcher> configure(const Operation& operation, const GpuInfo& gpu, Knobs& knobs) const override {
+    // Releases number their algorithms differently, so what was measured holds for one.
+    const bool is_measured = gpu.architecture == 90 && library().starts_with("cuSPARSELt 0.8.") &&
+                             static_cast<const SparseProblem&>(operation).weight.dtype != i8;
+    return std::make_unique<SparseLauncher>(
+        knobs.choose("algorithm", is_measured && operation.size_class(gpu) == 1 ? 17 : 0, 0, 1023));
   }
 
   std::vector<Config> alternatives(const Operation& operation, const GpuInfo& /*gpu*/,

@@ -14,7 +14,8 @@ class Stager {
   using T = typename Config::Target;
   static constexpr bool kAlongDepth = Config::kTargetMajor == kDepthMajor,
                         kNibbles = Format::kPacking != kWholeElements;
-  static constexpr int kElements = kNibbles ? kStagedRun / 2 : kStagedRun;
+  static constexpr int kRun = Config::kRun;
+  static constexpr int kElements = kNibbles ? kRun / 2 : kRun;
 
  public:
   WL_DEVICE Stager(const StageArguments& args, int matrix, int line, int start)
@@ -26,7 +27,7 @@ class Stager {
     if constexpr (kSame<Code, T> && !Format::kScaled) {
       codes.store(line + start_);
     } else {
-      float values[kStagedRun];
+      float values[kRun];
       widen(codes, values);
       if constexpr (Config::kSplitsFloats) {
         store_terms(values, line + i64{start_ / 64} * 64 * kFloatTerms + start_ % 64);
@@ -41,25 +42,25 @@ class Stager {
     const Strided& view = args_.source.view;
     const i64 step = kAlongDepth ? view.column : view.row;
     const Code* source = address_of<Code>(view, batch_, head_, 0) + line_ * (kAlongDepth ? view.row : view.column) +
-                         start_ / (kStagedRun / kElements) * step;
+                         start_ / (kRun / kElements) * step;
     Packed<Code, kElements> codes;
-    if (Format::kMajor == Config::kTargetMajor && start_ + kStagedRun <= args_.length) {
+    if (Format::kMajor == Config::kTargetMajor && start_ + kRun <= args_.length) {
       codes.load(source);
       return codes;
     }
     codes.clear();
     WL_UNROLL for (int i = 0; i < kElements; ++i) {
-      if (start_ + i * (kStagedRun / kElements) < args_.length) codes.load_one(i, source + i * (step - 1));
+      if (start_ + i * (kRun / kElements) < args_.length) codes.load_one(i, source + i * (step - 1));
     }
     return codes;
   }
 
-  WL_DEVICE void widen(const Packed<Code, kElements>& codes, float (&values)[kStagedRun]) const {
+  WL_DEVICE void widen(const Packed<Code, kElements>& codes, float (&values)[kRun]) const {
     const ScaleGrid& grid = args_.source.grid;
     ScaleRow<Format> row;
     if constexpr (Format::kScaled) row.begin(grid, batch_, head_, line_);
     StoredScale<Format> stored{};
-    WL_UNROLL for (int i = 0; i < kStagedRun; ++i) {
+    WL_UNROLL for (int i = 0; i < kRun; ++i) {
       if constexpr (kNibbles || sizeof(Code) == 1) {
         using Halves = Widening<Format, f16>;
         const int word = i / (2 * Halves::kPairs);
@@ -76,18 +77,18 @@ class Stager {
     }
   }
 
-  static WL_DEVICE void store(const float (&values)[kStagedRun], T* target) {
-    Packed<T, kStagedRun> run;
+  static WL_DEVICE void store(const float (&values)[kRun], T* target) {
+    Packed<T, kRun> run;
     run.set(values, 1);
     run.store(target);
   }
 
   /// Term t of one factor meets term t of the other, the smallest products first. Only the last term keeps an infinity
   /// or a NaN, since in the others it might meet a zero.
-  static WL_DEVICE void store_terms(const float (&values)[kStagedRun], T* target) {
+  static WL_DEVICE void store_terms(const float (&values)[kRun], T* target) {
     constexpr int kParts[2][kFloatTerms] = {{2, 0, 1, 1, 0, 3}, {0, 2, 1, 0, 1, 3}};
-    float parts[4][kStagedRun];
-    WL_UNROLL for (int i = 0; i < kStagedRun; ++i) {
+    float parts[4][kRun];
+    WL_UNROLL for (int i = 0; i < kRun; ++i) {
       const bool finite = fabsf(values[i]) < infinity();
       float rest = finite ? values[i] : 0;
       WL_UNROLL for (int part = 0; part < 3; ++part) {
@@ -113,8 +114,8 @@ extern "C" __global__ void __launch_bounds__(kStageThreads)
   const int run = static_cast<int>(blockIdx.x) % args.length_blocks * kRuns +
                   (Config::kTransposes ? thread / kLines : thread % kRuns);
   ptx::wait_for_previous_kernel();
-  if (line < args.lines && run * kStagedRun < round_up(args.length, 64))
-    Stager<Config>(args, rest / args.line_blocks, line, run * kStagedRun).run();
+  if (line < args.lines && run * Config::kRun < round_up(args.length, 64))
+    Stager<Config>(args, rest / args.line_blocks, line, run * Config::kRun).run();
 }
 
 }  // namespace warploom::device

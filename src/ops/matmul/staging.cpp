@@ -29,9 +29,15 @@ bool kernel_can_widen(const FactorTraits& b, DType wide) {
          b.depth_to_scale >= (b.bits() == 8 || is_nvfp4 ? 16 : 32);
 }
 
-int lines_of_block(const FactorTraits& source, device::Major target) {
-  return source.major != target && source.major != device::kAnyStrides ? 32 : 8;
+bool transposes(const FactorTraits& source, device::Major target) {
+  return source.major != target && source.major != device::kAnyStrides;
 }
+
+/// Across lines, a warp reads whole sectors. Along them, each thread stores whole chunks.
+int lines_of_block(const FactorTraits& source, device::Major target) {
+  return transposes(source, target) ? 32 / size_of(source.type) : 8;
+}
+int run_of(const FactorTraits& source) { return size_of(source.type) == 1 ? 16 : 8; }
 
 }  // namespace
 
@@ -94,7 +100,8 @@ void Staging::add_sources(std::vector<KernelSource>& sources) const {
                           .type("Target", target.type)
                           .constant("kTargetMajor", "Major", target.major)
                           .constant("kBlockLines", lines_of_block(source, target.major))
-                          .constant("kTransposes", lines_of_block(source, target.major) == 32)
+                          .constant("kTransposes", transposes(source, target.major))
+                          .constant("kRun", run_of(source))
                           .constant("kSplitsFloats", splits_floats_)
                           .constant("kIsRight", splits_floats_ && right));
   }
@@ -127,7 +134,7 @@ void Staging::rewrite(Matrices& matrices, bool right, const Kernel& kernel, std:
   const std::int64_t length = matrices.data.size(major == kDepthMajor ? 3 : 2) * (source.bits() == 4 ? 2 : 1);
   const int block_lines = lines_of_block(source, major);
   const std::int64_t down = divide_up(target.size(2), block_lines);
-  const std::int64_t across = divide_up(round_up(length, 64), device::kStageThreads / block_lines * device::kStagedRun);
+  const std::int64_t across = divide_up(round_up(length, 64), device::kStageThreads / block_lines * run_of(source));
   const std::int64_t blocks = target.size(0) * target.size(1) * down * across;
   if (blocks > INT32_MAX || target.size(3) > INT32_MAX - (1 << 16))
     reject("matmul: a factor is {}, which is too large to rewrite for this GPU", to_string(matrices.data));

@@ -31,7 +31,7 @@ class WarpLauncher final : public ProductLauncher {
     const bool is_long = skinny && widens() && columns_ >= 128;
     const int whole = gpu.shared_bytes_per_block, half = is_long ? whole : (whole - 1024) / 2;
     const int least_steps = deep_ == 1 ? 2 : 1;
-    stages_ = 3;
+    stages_ = is_long ? 2 : 3;
     steps_ = std::clamp(static_cast<int>(std::bit_floor<unsigned>((is_long ? 65536 : 16384) / (64 * columns_ * deep_))),
                         least_steps, 8);
     while (steps_ > least_steps && shared_bytes() > half) steps_ /= 2;
@@ -45,13 +45,14 @@ class WarpLauncher final : public ProductLauncher {
     resident_ =
         2 * shared_bytes() + 1024 <= whole && !is_long && (warps() <= 4 || (sums_per_thread() <= 32 && is_light)) ? 2
                                                                                                                   : 1;
-    // With almost no input to read, a block that starts early has L2 to itself.
-    prefetch_ =
-        knobs.choose("prefetch",
-                     rows_ <= 2 && columns_ == 32 && traits().b.bits() <= 8 && traits().b.major == device::kDepthMajor
-                         ? 16 / traits().b.bits()
-                         : 0,
-                     0, traits().b.major == device::kDepthMajor ? 64 : 0);
+    // A narrow tile of codes is over so soon that starting under the previous kernel pays. More would crowd L2.
+    const bool can_prefetch = traits().b.major == device::kDepthMajor,
+               is_short = skinny && can_prefetch && columns_ <= 32;
+    const int usual_prefetch = !is_short                              ? 0
+                               : traits().b.bits() == 8               ? 1
+                               : traits().b.bits() == 4 && rows_ <= 2 ? 4
+                                                                      : 0;
+    prefetch_ = knobs.choose("prefetch", usual_prefetch, 0, can_prefetch ? 64 : 0);
     tile_ = {rows_, columns_ / sides(), depth(), gpu.multiprocessors * resident_};
     choose_schedule(knobs, usual.split);
   }
