@@ -14,7 +14,7 @@ namespace warploom {
 class WARPLOOM_API PlanScope {
  public:
   PlanScope(std::string family, const PlanOptions& options);
-  ~PlanScope();
+  ~PlanScope() = default;
   PlanScope(const PlanScope&) = delete;
   PlanScope& operator=(const PlanScope&) = delete;
 
@@ -22,9 +22,7 @@ class WARPLOOM_API PlanScope {
   static const PlanOptions* options_for(std::string_view family);
 
  private:
-  std::string family_;
-  const PlanOptions* options_;
-  const PlanScope* outer_;
+  std::shared_ptr<const void> entry_;
 };
 
 /// One way to run an operation.

@@ -12,7 +12,8 @@ from warploom._weights import PLAIN, ScaledTensor, SparseWeight
 
 _FACTORS = "x x_scales x_zeros x_tensor_scale weight weight_scales weight_zeros weight_tensor_scale"
 _LINEAR = f"{_FACTORS} ends gather scatter bias residual given_scale"
-_FORMATS = (QuantizedTensor, ScaledTensor)
+_PLAIN_LINEAR = "linear", "x weight bias residual", "out", None, 0, False, False, (PLAIN, PLAIN, False, False, 1), None
+_FORMATS = (QuantizedTensor, ScaledTensor, SparseWeight)
 
 
 def _parts(x: Any) -> tuple[tuple[Any, ...], Any]:
@@ -70,8 +71,12 @@ def linear(
         batch_invariant: Give a row's results the same bits whatever the number of rows.
     """
     x, weight, bias = _autocast(x, weight, bias)
+    has_options = activation or gated or quantize or return_preactivation or return_column_sums or batch_invariant
+    has_options = has_options or tf32 or dtype is not None or scale is not None or _routing[0] is not None
+    if not has_options and type(x) not in _FORMATS and type(weight) not in _FORMATS:
+        return run(_PLAIN_LINEAR, (x, weight, bias, residual))  # Reading fewer arguments saves a tenth of the call.
     if type(weight) is SparseWeight:
-        if any((activation, gated, quantize, return_preactivation, return_column_sums, dtype, batch_invariant)):
+        if has_options:
             raise InvalidArgumentError("linear: a sparse weight takes no option but bias and residual")
         out = weight._multiply(x)
         for term in (bias, residual):
@@ -115,8 +120,8 @@ def grouped_linear(
         gather: [rows]: the slots 0 to rows - 1, sorted by expert. Row r is then read from `x[gather[r] // top_k]`.
         scatter: [rows]: the same kind of order. Row r is then written to row `scatter[r]`.
     """
-    if ends is None or type(weights) is SparseWeight:
-        raise InvalidArgumentError("grouped_linear: expected ends, and weights that are not sparse")
+    if ends is None:
+        raise InvalidArgumentError("grouped_linear: ends is None; expected a vector of int32")
     return linear(x, weights, _routing=(ends, gather, scatter, top_k), **options)
 
 
@@ -162,7 +167,9 @@ def matmul(
 ) -> Any:
     """`a @ b` as in NumPy, for real or complex arrays with any strides. For the options, see `linear`."""
     if type(a) in _FORMATS or type(b) in _FORMATS:
-        raise InvalidArgumentError("matmul: a factor has scales; pass it to linear, whose factors both sum along rows")
+        raise InvalidArgumentError(
+            "matmul: a factor is scaled or sparse; pass it to linear, whose factors both sum along rows"
+        )
     a, b = _autocast(a, b)
     options = ("a b", "out", dtype, 0, False, batch_invariant, (PLAIN, PLAIN, tf32, fast_accumulation, 1), None)
     if not _is_complex(a) and not _is_complex(b):

@@ -1,11 +1,11 @@
 // The plans of calls that make none of their own.
 #include <unordered_map>
 
+#include "core/fail.hpp"
 #include "plan/built_plan.hpp"
 #include "plan/store.hpp"
 #include "runtime/diagnostics.hpp"
 #include "runtime/once_map.hpp"
-#include "warploom/error.hpp"
 
 namespace warploom {
 namespace {
@@ -50,7 +50,13 @@ std::unique_ptr<BuiltPlan> build_if_valid(const Operation& operation, const Stor
   return nullptr;
 }
 
-thread_local const PlanScope* innermost_scope = nullptr;
+struct ScopeEntry {
+  std::string family;
+  const PlanOptions* options;
+};
+
+/// The innermost first. Python's generators can end one out of order, or on another thread.
+thread_local std::vector<std::weak_ptr<const ScopeEntry>> scopes;
 
 }  // namespace
 
@@ -63,27 +69,20 @@ const PlanOptions* interned(const PlanOptions& options, std::string_view tag) {
                   [&] { return options; });
 }
 
-PlanScope::PlanScope(std::string family, const PlanOptions& options)
-    : family_(std::move(family)), options_(interned(options, "scope")), outer_(innermost_scope) {
-  within_limits({}, options);
-  if (options.target != 0)
-    throw Error(ErrorKind::invalid_argument, "PlanScope: a target is given; calls run on their own GPU");
-  if (family_.empty() && (!options.engine.empty() || !options.config.empty()))
-    throw Error(ErrorKind::invalid_argument,
-                "PlanScope: an engine or a knob is given; expected the family that has it too");
-  innermost_scope = this;
-}
-
-PlanScope::~PlanScope() {
-  // Python's generators can end scopes out of order.
-  const PlanScope** link = &innermost_scope;
-  while (*link != nullptr && *link != this) link = const_cast<const PlanScope**>(&(*link)->outer_);
-  if (*link == this) *link = outer_;
+PlanScope::PlanScope(std::string family, const PlanOptions& options) {
+  within_limits({}, options);  // Refuses limits that make no sense.
+  if (options.target != 0) reject("PlanScope: a target is given; calls run on their own GPU");
+  if (family.empty() && (!options.engine.empty() || !options.config.empty()))
+    reject("PlanScope: an engine or a knob is given; expected the family that has it too");
+  const auto entry = std::make_shared<const ScopeEntry>(ScopeEntry{std::move(family), interned(options, "scope")});
+  std::erase_if(scopes, [](const auto& scope) { return scope.expired(); });
+  scopes.insert(scopes.begin(), entry);
+  entry_ = entry;
 }
 
 const PlanOptions* PlanScope::options_for(std::string_view family) {
-  for (const PlanScope* scope = innermost_scope; scope != nullptr; scope = scope->outer_) {
-    if (scope->family_.empty() || scope->family_ == family) return scope->options_;
+  for (const auto& scope : scopes) {
+    if (const auto open = scope.lock(); open && (open->family.empty() || open->family == family)) return open->options;
   }
   return nullptr;
 }

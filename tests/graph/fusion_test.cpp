@@ -152,8 +152,8 @@ TEST(Fusion, AttentionReadsViewsOfOneTensor) {
   graph.output("y", silu(reshape(attended, {dynamic, dynamic, 128})));
   const GraphPlan plan = lazily(graph);
   EXPECT_EQ(plan.explain(),
-            "1. row kernel over [?, 64] with row sum: (qkv) -> (_2)\n2. attention: (qkv, lengths, _2) -> (_1)\n3. map "
-            "kernel over [?, 128]: (_1) -> (y)\n");
+            "1. row kernel over [?, 64] with row sum: (qkv) -> (_1)\n2. attention: (qkv, lengths, _1) -> (_2)\n3. map "
+            "kernel over [?, 128]: (_2) -> (y)\n");
   EXPECT_TRUE(matches_reference(
       plan, {{{"qkv", {{2, 50, 384}}}, {"lengths", {{2}, [](const Dims& at) { return 50 + 0 * at[0]; }}}}}));
 }

@@ -128,7 +128,7 @@ class HopperModel {
     const double rewriting = staging_.rewrites(true) ? 0.9 + 6.2e-7 * weights_in(problem_) : 0;
     return kHopperStart + (shape.sharing == kSharesNothing ? 0 : 0.45) +
            soft_maximum({reading(problem_, staging_.traits()), waves * tile}) +
-           (splits > 1 ? kFinish + 1.9e-6 * partial_sums : 0) + rewriting;
+           (splits > 1 ? kFinish + 3.2e-6 * partial_sums : 0) + rewriting;
   }
 
   const Problem& problem_;
@@ -154,7 +154,7 @@ std::int64_t tiles_of(const Problem& problem, const WarpShape& shape) {
 
 bool is_worth_splitting(const Problem& problem, const WarpShape& shape, const GpuInfo& gpu) {
   return can_split(problem) && 2 * tiles_of(problem, shape) <= gpu.multiprocessors &&
-         problem.arguments.depth / 8 * problem.traits.b.bits() * std::int64_t{shape.columns} >= 1 << 17;
+         problem.arguments.depth / 8 * problem.traits.b.bits() * std::int64_t{shape.columns} > 1 << 18;
 }
 
 int skinny_rows(const Problem& problem) {
@@ -215,7 +215,9 @@ EngineName engine_for(const Problem& problem, const GpuInfo& gpu) {
     return is_faster ? EngineName::kSkinny : EngineName::kHopper;
   }
   if (has_hopper && !is_float) {
-    if (rows <= (traits.b.bits() == 8 ? 16 : 32)) return EngineName::kSkinny;
+    // mma.sync converts FP8 itself, which shows once a multiprocessor has several tiles.
+    const bool is_wide = traits.grouping == device::kUngrouped && tiles_of(problem, {16, 32}) > gpu.multiprocessors;
+    if (rows <= (traits.b.bits() != 8 ? 32 : is_wide ? 8 : 16)) return EngineName::kSkinny;
     return suits_cublaslt(problem, gpu) ? EngineName::kCublasLt : EngineName::kHopper;
   }
   if (rows <= (is_float ? 16 : 64)) return EngineName::kSkinny;
@@ -274,7 +276,7 @@ WarpShape choose_skinny(const Problem& problem, const GpuInfo& gpu) {
     return shape;
   }
   const bool has_light_input = rows <= 16 && shape.columns == 32 && !is_across;
-  // mma.sync converts FP8 itself, so there a narrow tile pays only to give each multiprocessor a second block.
+  // With FP8 a narrow tile pays only to give each multiprocessor a second block.
   if (has_light_input && (problem.traits.b.bits() == 8 ? is_one_wave() && rows > 2 : !is_one_wave()))
     shape.columns = narrowest;
   return shape;

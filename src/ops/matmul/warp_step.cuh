@@ -112,17 +112,28 @@ class WarpStep {
     }
   }
 
+  static WL_DEVICE void multiply(Partial* sums, const u32 (&left)[4], u32 low, u32 high) {
+    if constexpr (kIsFp8<T> && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1204) {
+      // These compilers have no mma.sync for FP8.
+      WL_UNROLL for (int i = 0; i < 2; ++i) {
+        u32 halves[4];
+        WL_UNROLL for (int j = 0; j < 4; ++j) halves[j] = Widening<A, f16>::pair(left[j], i, 0);
+        ptx::mma<f16>(sums, halves, Widening<B, f16>::pair(low, i, 0), Widening<B, f16>::pair(high, i, 0));
+      }
+    } else {
+      ptx::mma<T, Choose<Layout::kWidens, T, typename B::Type>>(sums, left, low, high);
+    }
+  }
+
   template <class Sums>
   WL_DEVICE void add_span(Sums (&sums)[kStrips], int at, const u32 (&words)[4], int first, int side, int column) {
-    using Right = Choose<Layout::kWidens, T, typename B::Type>;
     Partial parts[kStrips][4];
     WL_UNROLL for (int i = 0; i < 4 * kStrips; ++i) parts[i / 4][i % 4] =
         kSumsOutside ? 0 : sums[i / 4].values[at + i % 4];
     WL_UNROLL for (int product = first; product < first + kSpanProducts; ++product) {
       const u32 low = right_register(words, product, 0, side, column),
                 high = right_register(words, product, 1, side, column);
-      WL_UNROLL for (int strip = 0; strip < kStrips; ++strip)
-          ptx::mma<T, Right>(parts[strip], left_[strip][product], low, high);
+      WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) multiply(parts[strip], left_[strip][product], low, high);
     }
     WL_UNROLL for (int i = 0; i < 4 * kStrips; ++i) {
       auto& sum = sums[i / 4].values[at + i % 4];
