@@ -25,6 +25,8 @@ struct ScaleGrid {
   int first_row, batch_rows, head_rows;
   Divisor block_rows, block_depth;
   int tiles_across;  ///< Zero unless the scales lie in tiles of 128 x 4.
+  /// The low half of the address of the word in which each tensor ends. One if it ends on a word's boundary.
+  u32 ragged_scales, ragged_zeros;
 
   WL_SHARED int block_row(int batch, int head, int row) const {
     return (first_row + batch * batch_rows + head * head_rows + row) / block_rows;

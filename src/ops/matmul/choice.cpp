@@ -108,7 +108,8 @@ class HopperModel {
               passes = divide_up(shape.columns * b.bits() / 2, 32 * warps);
     const double widening = shape.widens ? passes * (warps == 8 ? 0.5 : 0.4) * (b.bits() == 8 ? 0.7 : 1) : 0;
     // Neighbours that read the same weights have their requests merged, which a shared input gives up.
-    const double sharing = shape.sharing == kSharesB            ? 1.07
+    // In a single wave, that holds for shared weights too.
+    const double sharing = shape.sharing == kSharesB            ? (blocks <= gpu_.multiprocessors ? 1.3 : 1.07)
                            : shape.sharing == kSharesNothing    ? 1
                            : blocks <= 2 * gpu_.multiprocessors ? 1.3
                                                                 : 1.09;

@@ -81,12 +81,17 @@ class Widener {
     return ScaleRow<B>::column_at(args_.b[0].grid, depth + own_depth() + 16 * i);
   }
 
-  /// cp.async moves whole words, so a shorter value comes with those before it.
+  /// cp.async moves whole words, so a shorter value comes with its neighbours. It must not pass the tensor's end.
   template <class Value>
-  static WL_DEVICE void copy_field(u32& target, const Value* source, bool wanted) {
+  static WL_DEVICE void copy_field(u32& target, const Value* source, u32 ragged_word, bool wanted) {
     const u64 address = reinterpret_cast<u64>(source), before = sizeof(Value) == 4 ? 0 : address % 4;
-    ptx::copy_word(shared_address(&target), reinterpret_cast<const void*>(address - before),
-                   wanted ? before + sizeof(Value) : 0);
+    if (sizeof(Value) == 4 || static_cast<u32>(address - before) != ragged_word) {
+      ptx::copy_word(shared_address(&target), reinterpret_cast<const void*>(address - before), wanted ? 4 : 0);
+    } else {
+      Packed<Value, 1> value{};
+      if (wanted) value.load(source);
+      target = value.words[0] << 8 * before;
+    }
   }
   template <class Value>
   static WL_DEVICE u32 field_at(u32 word, const Value* source) {
@@ -102,9 +107,10 @@ class Widener {
                       bytes);
       WL_UNROLL for (int i = 0; B::kScaled && i < kScales; ++i)
           copy_field(slot.scales[pass * kScales + i][threadIdx.x],
-                     rows_[pass].scale_at(grid(pass), scale_column(depth, i)), left > 16 * i);
+                     rows_[pass].scale_at(grid(pass), scale_column(depth, i)), grid(pass).ragged_scales, left > 16 * i);
       if constexpr (B::kHasZeros)
-        copy_field(slot.zeros[pass][threadIdx.x], rows_[pass].zero_at(grid(pass), scale_column(depth, 0)), left > 0);
+        copy_field(slot.zeros[pass][threadIdx.x], rows_[pass].zero_at(grid(pass), scale_column(depth, 0)),
+                   grid(pass).ragged_zeros, left > 0);
     }
     ptx::commit_copies();
   }

@@ -23,6 +23,14 @@ int checked_size(const char* what, std::int64_t size) {
   return static_cast<int>(size);
 }
 
+std::uint32_t ragged_word(const Tensor& tensor) {
+  std::int64_t elements = 1;
+  for (int axis = 0; axis < tensor.rank(); ++axis) elements += (tensor.size(axis) - 1) * tensor.stride(axis);
+  const auto end =
+      static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(tensor.data()) + elements * size_of(tensor.dtype()));
+  return end % 4 == 0 ? 1 : end - end % 4;
+}
+
 Tensor with_four_axes(const Tensor& tensor) {
   if (tensor.rank() == 4) return tensor;
   Dims shape{1, 1, 1, 1}, strides{0, 0, 0, 0};
@@ -78,7 +86,9 @@ Matrices describe_factor(const Request::Side& side, const std::optional<Tensor>&
           .head_rows = flat && whole.size(1) > 1 ? static_cast<int>(whole.size(2)) : 0,
           .block_rows = device::Divisor::of(block_rows),
           .block_depth = device::Divisor::of(block_depth),
-          .tiles_across = format.tiled_scales ? static_cast<int>(factor.scales->size(-1) / 4) : 0};
+          .tiles_across = format.tiled_scales ? static_cast<int>(factor.scales->size(-1) / 4) : 0,
+          .ragged_scales = ragged_word(*factor.scales),
+          .ragged_zeros = factor.zeros ? ragged_word(*factor.zeros) : 1};
   // Scales differ among the matrices, so the codes must count as different too.
   if (matrices.data.size(0) != whole.size(0) || matrices.data.size(1) != whole.size(1)) {
     matrices.data = side.half < 0 ? whole : whole.slice(2, first_row, first_row + half);

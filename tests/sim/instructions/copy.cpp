@@ -16,7 +16,8 @@ Action copy_chunk(Statement& s) {
                    wanted = s.operands[s.operands.size() > 3 ? 3 : 2].registers[0]](Warp& w, int lane) {
     const auto destination = static_cast<u32>(w.address(to, lane)), count = static_cast<u32>(w[wanted][lane]);
     require(count <= bytes, "cp.async reads {} bytes for a copy of {}", count, bytes);
-    const u8* source = count == 0 ? nullptr : w.global(w.address(from, lane), count, bytes);
+    // Like compute-sanitizer, count a part of a word as the whole.
+    const u8* source = count == 0 ? nullptr : w.global(w.address(from, lane), bytes == 4 ? 4 : count, bytes);
     w.block->shared.begin_copy(destination, bytes);
     w.copies.add(w.copies.open_group(), [=, &w] {
       u8* out = w.block->shared.finish_copy(destination, bytes, Proxy::generic);
