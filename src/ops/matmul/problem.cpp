@@ -24,10 +24,7 @@ int checked_size(const char* what, std::int64_t size) {
 }
 
 std::uint32_t ragged_word(const Tensor& tensor) {
-  std::int64_t elements = 1;
-  for (int axis = 0; axis < tensor.rank(); ++axis) elements += (tensor.size(axis) - 1) * tensor.stride(axis);
-  const auto end =
-      static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(tensor.data()) + elements * size_of(tensor.dtype()));
+  const auto end = static_cast<std::uint32_t>(byte_range(tensor).second);
   return end % 4 == 0 ? 1 : end - end % 4;
 }
 
