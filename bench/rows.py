@@ -149,6 +149,23 @@ def to_nvfp4(x: Any) -> Any:
     return nibbles[..., ::2] | nibbles[..., 1::2] << 4, scales
 
 
+def to_nvfp4_by_row(x: Any, tops: tuple[int, ...]) -> Any:
+    """Each block's largest value becomes whichever of `tops` gives the least error."""
+    blocks, whole = x.float().view(len(x), -1, 16), 256 * 6 / x.abs().amax(1).float().view(-1, 1, 1)
+    best: Any = None
+    for top in tops:
+        scales = (blocks.abs().amax(-1, keepdim=True) * whole / top).to(FP8).float()
+        size = (blocks.abs() * whole / scales).clamp(max=6)
+        steps = torch.where(size < 2, 2 * size, torch.where(size < 4, size + 2, size / 2 + 4)).round()
+        value = torch.where(steps < 4, steps / 2, torch.where(steps < 6, steps - 2, 2 * steps - 8))
+        own = ((value * scales / whole - blocks.abs()).abs().sum(-1, keepdim=True), steps, scales)
+        best = (
+            own if best is None else tuple(torch.where(own[0] < best[0], a, b) for a, b in zip(own, best, strict=True))
+        )
+    nibbles = best[1].to(torch.uint8) | (blocks < 0).to(torch.uint8) << 3
+    return nibbles[..., ::2] | nibbles[..., 1::2] << 4, best[2].to(FP8), whole
+
+
 def with_seed(rows: int, columns: int) -> list[Any]:
     return [randn(rows, columns), torch.ones((), dtype=torch.int32, device="cuda")]
 
@@ -160,6 +177,17 @@ def with_rotation(rows: int, columns: int) -> list[Any]:
 MORE = [
     GELU,
     SWIGLU,
+    *(
+        Case(
+            "nvfp4 by row" + ", four over six" * bool(way),
+            lambda x, way=way: warploom.quantize(x, "nvfp4", granularity="row", four_over_six=way).data,
+            partial(to_nvfp4_by_row, tops=tops),
+            matrices("m"),
+            2.56,
+            tolerance=None,
+        )
+        for way, tops in ((None, (6,)), ("mae", (6, 4)))
+    ),
     Case("swiglu fwd+bwd", SWIGLU.ours, swiglu, matrices("wm"), 16, True),
     Case("rms_norm fwd+bwd", RMS.ours, RMS.theirs, matrices("mvm"), 10, True),
     Case("softmax fwd+bwd", SOFTMAX.ours, SOFTMAX.theirs, matrices("mm"), 10, True),

@@ -14,8 +14,12 @@ namespace warploom {
 enum class QuantizedFormat : std::uint8_t { e4m3, e5m2, int8, mxfp8, mxfp8_e5m2, nvfp4 };
 
 /// What shares a scale. A block is 128 values of a row, or 32 in MXFP8 and 16 in NVFP4; a square is as many rows of
-/// those. The usual one is the tensor for float32 scales, and otherwise the block.
+/// those. The usual one is the tensor for float32 scales, and otherwise the block. NVFP4 by row keeps its blocks, and
+/// has a `tensor_scale` for each row.
 enum class Granularity : std::uint8_t { usual, tensor, row, block, square };
+
+/// For NVFP4: a block's largest value becomes 4 in place of 6, where that lowers this measure of its error.
+enum class FourOverSix : std::uint8_t { off, absolute_error, squared_error };
 
 struct Quantization {
   QuantizedFormat format = QuantizedFormat::e4m3;
@@ -24,6 +28,9 @@ struct Quantization {
   float min_amax = 0;                  ///< For float32 scales: a smaller largest magnitude counts as this.
   bool tiled_scales = true;            ///< MXFP8 and NVFP4 scales are padded and lie in tiles of 128 x 4.
   bool round_scales_up = false;        ///< NVFP4: no value clips, as in cuDNN.
+  FourOverSix four_over_six = FourOverSix::off;
+  /// NVFP4: the scale of the block with the largest value, up to 448. Zero is 448, or 256 with `four_over_six`.
+  int largest_scale = 0;
 };
 
 /// A value is its code in `data`, times its entry of `scales`, times any `tensor_scale`. Scales and the transpose treat
@@ -35,7 +42,8 @@ struct Quantized {
   std::optional<T> tensor_scale{};  ///< NVFP4 has one.
   /// Rows and blocks of the transpose are quantised afresh.
   std::optional<T> transposed_data{}, transposed_scales{};
-  std::optional<T> amax{};  ///< float32 []: the largest magnitude before scaling.
+  std::optional<T> transposed_tensor_scale{};  ///< Differs from `tensor_scale` only for NVFP4 by row.
+  std::optional<T> amax{};                     ///< float32 []: the largest magnitude before scaling.
   /// An input, for delayed scaling: one float32 that multiplies the values, in place of one derived from `amax`.
   std::optional<T> given_scale{};
   /// An input, for NVFP4: one int32. Values then round up or down at random, with no bias. Change it at each step.
@@ -51,6 +59,7 @@ struct FactorFormat {
   /// What shares a scale and a zero. Zero is all. Blocks at the edges may be partial.
   int block_rows = 1, block_columns = 0;
   bool tiled_scales = false;  ///< As in `Quantization`.
+  bool tensor_scale_per_row = false;
   friend bool operator==(const FactorFormat&, const FactorFormat&) = default;
 };
 
@@ -71,7 +80,7 @@ struct Factor {
   /// One for each block of each matrix. With just two axes, they treat all leading axes of `data` as rows.
   std::optional<T> scales{};
   std::optional<T> zeros{};         ///< uint8, shaped like the scales. Without them the zero is 8 for `uint4`, else 0.
-  std::optional<T> tensor_scale{};  ///< One float32.
+  std::optional<T> tensor_scale{};  ///< One float32, or [rows, 1] with all leading axes of `data` as rows.
 };
 
 /// Every part that can exist is filled in. Those that no output uses cost nothing.

@@ -56,13 +56,14 @@ nb::object run_plan(const GraphPlan& plan, const nb::tuple& arguments, bool disp
   return call.run([&] { plan.run(bindings, call.stream()); });
 }
 
-using QuantizationFields = std::tuple<std::string, std::optional<std::string>, std::optional<bool>, float, bool, bool>;
+using QuantizationFields = std::tuple<std::string, std::optional<std::string>, std::optional<bool>, float, bool, bool,
+                                      std::optional<std::string>, int>;
 using FormatFields = std::variant<std::tuple<std::optional<std::string>, int, int, bool>, QuantizationFields>;
 /// The two factors' formats, tf32, fast accumulation and top_k.
 using ProductFields = std::tuple<FormatFields, FormatFields, bool, bool, int>;
 
 Quantization quantization_from(const char* operation, const QuantizationFields& fields) {
-  const auto& [format, granularity, power_of_two, min_amax, tiled, round_up] = fields;
+  const auto& [format, granularity, power_of_two, min_amax, tiled, round_up, four_over_six, largest_scale] = fields;
   return {static_cast<QuantizedFormat>(
               place_among(operation, "format", format, {"e4m3", "e5m2", "int8", "mxfp8", "mxfp8_e5m2", "nvfp4"})),
           static_cast<Granularity>(granularity ? 1 + place_among(operation, "granularity", *granularity,
@@ -71,7 +72,10 @@ Quantization quantization_from(const char* operation, const QuantizationFields& 
           power_of_two,
           min_amax,
           tiled,
-          round_up};
+          round_up,
+          static_cast<FourOverSix>(
+              four_over_six ? 1 + place_among(operation, "four_over_six", *four_over_six, {"mae", "mse"}) : 0),
+          largest_scale};
 }
 
 FactorFormat format_from(const char* operation, const FormatFields& fields) {

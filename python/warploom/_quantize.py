@@ -20,13 +20,17 @@ class Quantization:
         format: "e4m3", "e5m2" and "int8" have float32 scales. MXFP8 has a power of two for each 32 values. NVFP4 has
             two values to a byte, an E4M3 scale for each 16, and a float32 scale for the tensor.
         granularity: What shares a scale. A block is 128 values of a row, or 32 in MXFP8 and 16 in NVFP4; a square is as
-            many rows of those. By default the tensor for float32 scales, and otherwise the block.
+            many rows of those. By default the tensor for float32 scales, and otherwise the block. NVFP4 by row keeps
+            its blocks, and has a `tensor_scale` for each row.
         transposed: Also quantise the transpose.
         amax: Also give the largest magnitude. With a given scale that is always done.
         power_of_two: Rounds float32 scales. By default, for FP8 blocks and squares.
         min_amax: For float32 scales: a smaller largest magnitude counts as this.
         tiled_scales: MXFP8 and NVFP4 scales are padded and lie in tiles of 128 x 4.
         round_scales_up: NVFP4: no value clips, as in cuDNN.
+        four_over_six: NVFP4: a block's largest value becomes 4 in place of 6, where that lowers its mean absolute or
+            mean squared error.
+        largest_scale: NVFP4: the scale of the block with the largest value. Zero is 448, or 256 with `four_over_six`.
     """
 
     format: Format = "e4m3"
@@ -37,9 +41,20 @@ class Quantization:
     min_amax: float = 0.0
     tiled_scales: bool = True
     round_scales_up: bool = False
+    four_over_six: Literal["mae", "mse"] | None = None
+    largest_scale: int = 0
 
     def _fields(self) -> tuple[Any, ...]:
-        return self.format, self.granularity, self.power_of_two, self.min_amax, self.tiled_scales, self.round_scales_up
+        return (
+            self.format,
+            self.granularity,
+            self.power_of_two,
+            self.min_amax,
+            self.tiled_scales,
+            self.round_scales_up,
+            self.four_over_six,
+            self.largest_scale,
+        )
 
     def _parts(self, scale_is_given: bool) -> tuple[str, ...]:
         # A result that the kernel with the most work can write comes first.
@@ -49,7 +64,10 @@ class Quantization:
         own_scales = self.transposed and (
             self.granularity not in (None, "tensor") or self.format.startswith(("mx", "nv"))
         )
-        return parts + ("transposed_scales",) * own_scales + ("tensor_scale",) * (self.format == "nvfp4")
+        parts += ("transposed_scales",) * own_scales
+        if self.format != "nvfp4":
+            return parts
+        return (*parts, "tensor_scale") + ("transposed_tensor_scale",) * (self.transposed and self.granularity == "row")
 
 
 @dataclass(frozen=True)
@@ -66,6 +84,7 @@ class QuantizedTensor:
     amax: Any = None
     transposed_data: Any = None
     transposed_scales: Any = None
+    transposed_tensor_scale: Any = None
 
     @property
     def T(self) -> "QuantizedTensor":
@@ -75,7 +94,9 @@ class QuantizedTensor:
             self,
             data=self.transposed_data,
             scales=self.transposed_scales,
+            tensor_scale=self.transposed_tensor_scale,
             transposed_data=self.data,
+            transposed_tensor_scale=self.tensor_scale,
             transposed_scales=self.scales,
         )
 
@@ -100,8 +121,9 @@ def _as_quantization(how: Format | Quantization) -> Quantization:
 
 def _assembled(how: Quantization, names: Sequence[str], results: Sequence[Any]) -> QuantizedTensor:
     parts = {name: results[i] for i, name in enumerate(names)}
-    if how.transposed and "transposed_scales" not in parts:
-        parts["transposed_scales"] = parts["scales"]
+    if how.transposed:
+        parts.setdefault("transposed_scales", parts["scales"])
+        parts.setdefault("transposed_tensor_scale", parts.get("tensor_scale"))
     return QuantizedTensor(how, **parts)
 
 

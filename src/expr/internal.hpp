@@ -10,6 +10,8 @@ namespace warploom {
 Expr retype(const Expr& x, DType dtype);
 /// The same value with the `dtype` of statistics: float32 or wider.
 Expr widen(const Expr& x);
+/// The same value, which a graph computes once and stores. For a costly one that many elements use.
+Expr kept_in_memory(const Expr& x);
 /// The larger, or the one that is not NaN.
 Expr maximum_number(const Expr& x, const Expr& z);
 /// The 32 bits of a float as an integer, and back.

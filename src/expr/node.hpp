@@ -60,6 +60,7 @@ struct Expr::Node {
   const ExprOperation* operation = nullptr;
   Type operand_type = Type::real;  ///< What the operands are converted to.
   bool rounds = false;             ///< The result is rounded to `dtype`.
+  bool kept = false;               ///< See `kept_in_memory`.
   double value = 0;
 
   /// In these, coordinate n is axis n: of the node in `source`, and of the operand in `target`.

@@ -45,6 +45,12 @@ Expr retype(const Expr& x, DType dtype) {
   return make_expr(std::move(node));
 }
 
+Expr kept_in_memory(const Expr& x) {
+  Expr::Node node = x.node();
+  node.kept = true;
+  return make_expr(std::move(node));
+}
+
 Expr widen(const Expr& x) { return retype(x, x.dtype() == f64 ? f64 : f32); }
 
 Expr cast(const Expr& x, DType dtype) {

@@ -152,18 +152,22 @@ std::set<const Expr::Node*> choose_cuts(std::span<const Expr> outputs) {
     if (x.node().kind == NodeKind::index && x.rank() > 0) total.loads.insert(0);
     return total;
   };
-  for (const Expr& x : nodes_under(outputs)) {
+  const std::vector<Expr> nodes = nodes_under(outputs);
+  // A formula that places cuts of its own gets more room between them.
+  const bool has_cuts = std::ranges::any_of(nodes, [](const Expr& x) { return x.node().kept; });
+  const std::size_t most_loads = has_cuts ? 3 * kMostLoads : kMostLoads;
+  for (const Expr& x : nodes) {
     const Expr::Node& node = x.node();
-    const bool kept_anyway = node.kind == NodeKind::partial || node.kind == NodeKind::external ||
+    const bool kept_anyway = node.kept || node.kind == NodeKind::partial || node.kind == NodeKind::external ||
                              (node.kind == NodeKind::variable && node.dtype);
     Weight weight = weigh(x);
-    while (node.kind == NodeKind::pointwise && weight.loads.size() > kMostLoads) {
+    while (node.kind == NodeKind::pointwise && weight.loads.size() > most_loads) {
       cut(*std::ranges::max_element(node.operands, {},
                                     [&](const Expr& operand) { return weights[&operand.node()].loads.size(); }));
       weight = weigh(x);
     }
     weights[&node] = weight;
-    if (kept_anyway || weight.loads.size() > kMostLoads || weight.repeats > kMostRepeats || weight.views > kMostViews ||
+    if (kept_anyway || weight.loads.size() > most_loads || weight.repeats > kMostRepeats || weight.views > kMostViews ||
         weight.operations > kMostOperations)
       cut(x);
   }

@@ -64,6 +64,7 @@ void quantize_result(Values& results, const Given& given) {
   if (parts.tensor_scale) results.emplace("tensor_scale", *parts.tensor_scale);
   if (parts.transposed_data)
     results.insert({{"transposed_data", *parts.transposed_data}, {"transposed_scales", *parts.transposed_scales}});
+  if (parts.transposed_tensor_scale) results.emplace("transposed_tensor_scale", *parts.transposed_tensor_scale);
 }
 
 bool broadcasts(std::string_view name) { return name == "weight" || name == "bias" || name == "mask"; }
@@ -87,15 +88,20 @@ void write_key(std::string& key, const Request& request, Bindings inputs, std::s
   key += {byte(request.variant), byte(request.flag), byte(request.batch_invariant),
           byte(request.quantization.has_value())};
   if (const std::optional<Quantization>& how = request.quantization) {
-    key += {byte(how->format), byte(how->granularity),
-            byte(how->power_of_two ? 1 + static_cast<int>(*how->power_of_two) : 0), byte(how->tiled_scales),
-            byte(how->round_scales_up)};
+    key += {byte(how->format),
+            byte(how->granularity),
+            byte(how->power_of_two ? 1 + static_cast<int>(*how->power_of_two) : 0),
+            byte(how->tiled_scales),
+            byte(how->round_scales_up),
+            byte(how->four_over_six)};
+    append(key, how->largest_scale);
     append(key, how->min_amax);
   }
   if (const std::optional<ProductRequest>& product = request.product) {
     for (const FactorFormat& format : {product->x, product->weight})
       append(key, std::array{format.block_rows, format.block_columns,
-                             2 * static_cast<int>(format.packing) + (format.tiled_scales ? 1 : 0)});
+                             4 * static_cast<int>(format.packing) + (format.tiled_scales ? 1 : 0) +
+                                 (format.tensor_scale_per_row ? 2 : 0)});
     const ProductOptions& options = product->options;
     key += {byte(options.dtype ? static_cast<int>(*options.dtype) : -1), byte(options.tf32),
             byte(options.fast_accumulation)};
@@ -235,7 +241,8 @@ Call& Call::out(const Destination& destination) {
         .out("amax", parts->amax);
     out("scales", parts->scales)
         .out("transposed_scales", parts->transposed_scales)
-        .out("tensor_scale", parts->tensor_scale);
+        .out("tensor_scale", parts->tensor_scale)
+        .out("transposed_tensor_scale", parts->transposed_tensor_scale);
     if (parts->how.format == QuantizedFormat::nvfp4 && !parts->tensor_scale)
       reject("{}: NVFP4 needs a tensor_scale to write to", request_.operation);
   } else {

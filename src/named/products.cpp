@@ -44,6 +44,8 @@ class ProductBuilder {
   Expr build(Factor<Expr> a, Factor<Expr> b) {
     check(a, names_.a);
     check(b, names_.b);
+    if (a.format.tensor_scale_per_row && !can_scale_result_by_row(false)) a = named::with_one_level_of_scales(a);
+    if (b.format.tensor_scale_per_row && !can_scale_result_by_row(true)) b = named::with_one_level_of_scales(b);
     const int copies = form_.grouping == device::kGroupedDepth ? routes_->top_k : 1;
     require_equal(depth_of(a), depth_of(b) * copies, "the length of the sum", a.data, b.data);
     const DType dtype = choose_types(a, b);
@@ -86,6 +88,10 @@ class ProductBuilder {
       refuse("has zeros; expected them in uint8, with unsigned or 8-bit integer codes and plain scales");
     if (x.scales && format.tiled_scales && x.scales->rank() != 2)
       refuse("has tiled scales; expected them as one matrix");
+    if (format.tensor_scale_per_row &&
+        (format.packing != Packing::e2m1 || format.block_rows != 1 || format.block_columns == 0 || !x.scales ||
+         x.scales->rank() != 2 || !x.tensor_scale || x.tensor_scale->dtype() != f32 || x.tensor_scale->rank() != 2))
+      refuse("has a tensor scale for each row; expected NVFP4, and those scales as float32 [rows, 1]");
     if (x.scales) check_scales(x, name);
   }
 
@@ -173,18 +179,26 @@ class ProductBuilder {
     return {rows, shape_of(b.data)[1]};
   }
 
+  bool can_scale_result_by_row(bool is_right) const {
+    return !routes_ || (!is_right && !routes_->gather && !routes_->scatter);
+  }
+
   /// A scale that is the same along the whole sum multiplies the result, which costs the main loop nothing.
   void take_outer_scales(Factor<Expr>& x, bool is_right, std::vector<Expr>& multipliers) const {
-    if (x.tensor_scale) multipliers.push_back(named::single(*x.tensor_scale));
+    const auto by_row = [&](const Expr& scales) {
+      Indices column = shape_of(x.data);
+      column.back() = 1;
+      const Expr all =
+          reshape_to(broadcast_to(scales, scales.rank() == 2 ? Indices{leading_rows(x.data), 1} : column), column);
+      return is_right ? transpose(all) : all;
+    };
+    if (x.tensor_scale)
+      multipliers.push_back(x.format.tensor_scale_per_row ? by_row(*x.tensor_scale) : named::single(*x.tensor_scale));
     if (!x.scales || x.zeros || x.format.block_columns != 0 || x.format.tiled_scales) return;
     if (x.format.block_rows == 0 && x.scales->rank() <= 2) {
       multipliers.push_back(widen(named::only_element(*x.scales)));
-    } else if (x.format.block_rows == 1 && (!routes_ || (!is_right && !routes_->gather && !routes_->scatter))) {
-      Indices column = shape_of(x.data);
-      column.back() = 1;
-      const Expr scales = reshape_to(
-          broadcast_to(*x.scales, x.scales->rank() == 2 ? Indices{leading_rows(x.data), 1} : column), column);
-      multipliers.push_back(is_right ? transpose(scales) : scales);
+    } else if (x.format.block_rows == 1 && can_scale_result_by_row(is_right)) {
+      multipliers.push_back(by_row(*x.scales));
     } else {
       return;
     }

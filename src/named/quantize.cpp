@@ -18,6 +18,7 @@ Quantized<Tensor> quantized_layout(const Dims& shape, const Quantization& how) {
           layout(parts.tensor_scale),
           layout(parts.transposed_data),
           layout(parts.transposed_scales),
+          layout(parts.transposed_tensor_scale),
           layout(parts.amax)};
 }
 

@@ -29,11 +29,19 @@ float largest_code(QuantizedFormat format) {
 struct Scheme : Quantization {
   explicit Scheme(const Quantization& how) : Quantization(how), floats(has_float_scales(format)) {
     if (granularity == Granularity::usual) granularity = floats ? Granularity::tensor : Granularity::block;
-    const bool blocked = granularity >= Granularity::block;
-    if (!floats && !blocked) reject("MXFP8 and NVFP4 are scaled by block or by square, not by tensor or row");
+    const bool nvfp4 = format == QuantizedFormat::nvfp4;
+    tensor_scale_per_row = nvfp4 && granularity == Granularity::row;
+    const bool blocked = granularity >= Granularity::block || tensor_scale_per_row;
+    if (!floats && !blocked) reject("MXFP8 is scaled by block or by square, and NVFP4 also by row; not by tensor");
+    if (!nvfp4 && (four_over_six != FourOverSix::off || largest_scale != 0))
+      reject("four_over_six or largest_scale is given, but the format is not NVFP4");
+    if (four_over_six != FourOverSix::off && round_scales_up)
+      reject("four_over_six and round_scales_up both choose the scales; expected one of them");
+    if (largest_scale < 0 || largest_scale > 448) reject("largest_scale is {}; expected 0 to 448", largest_scale);
+    if (largest_scale == 0) largest_scale = four_over_six == FourOverSix::off ? 448 : 256;
     if (!(min_amax >= 0 && min_amax <= FLT_MAX))
       reject("min_amax is {}; expected a finite number, zero or more", min_amax);
-    columns = !blocked ? 0 : floats ? 128 : format == QuantizedFormat::nvfp4 ? 16 : 32;
+    columns = !blocked ? 0 : floats ? 128 : nvfp4 ? 16 : 32;
     rows = granularity == Granularity::tensor ? 0 : granularity == Granularity::square ? columns : 1;
     power_of_two = power_of_two.value_or(blocked && format != QuantizedFormat::int8);
   }
@@ -43,7 +51,7 @@ struct Scheme : Quantization {
     return columns == 0 ? scales : expand_blocks(scales, {floats ? rows : 1, columns}, shape);
   }
 
-  bool floats;
+  bool floats, tensor_scale_per_row = false;
   int rows = 0, columns = 0;  ///< What shares a scale; zero is all.
 };
 
@@ -103,6 +111,11 @@ Expr e2m1_at_random(const Expr& matrix, const Expr& seed) {
   return where(float_bits(matrix) < 0, -rounded, rounded);
 }
 
+Expr nearest_e2m1(const Expr& size) {
+  const Expr bias = where(size < 2, 0x1p22, where(size < 4, 0x1p23, 0x1p24));
+  return single_precision(minimum(size, 6) + bias) - bias;
+}
+
 Expr e2m1_value(const Expr& code) {
   const Expr step = code & 7, size = where(step < 4, 0.5 * step, where(step < 6, step - 2, 2 * step - 8));
   return where(code < 8, size, -size);
@@ -130,34 +143,79 @@ Expr scale_for(const Expr& amax, double largest, double on_overflow) {
   return where(amax > 0 && amax < HUGE_VAL, where(scale < HUGE_VAL, scale, on_overflow), 1);
 }
 
-struct Coded {
-  Expr data, scales;
+/// NVFP4's scale for the tensor or for each row, and the magnitude that it takes to the top of the range.
+struct OuterScale {
+  Expr scale, amax;
+
+  Expr factors(const Expr& scales) const {
+    return minimum(inverse_of(single_precision(scales * inverse_of(scale))), double{FLT_MAX});
+  }
 };
 
-/// `whole_scale` is the given scale, or NVFP4's for the tensor.
-Coded encode(const Expr& matrix, const Scheme& scheme, const std::optional<Expr>& whole_scale, DType source,
-             const std::optional<Expr>& seed) {
+/// The error under `scales` of each block, whose magnitudes are `sizes`. Near ties occur, so it adds in Transformer
+/// Engine's order.
+Expr block_errors(std::span<const Expr> sizes, const Expr& scales, const OuterScale& outer, const Scheme& scheme) {
+  const Index rows = shape_of(scales)[0], blocks = shape_of(scales)[1], squares = blocks_in(rows, 16);
+  const Expr factors = outer.factors(scales);
+  Expr sum = 0.0;
+  for (const Expr& size : sizes) {
+    const Expr coded = single_precision(nearest_e2m1(single_precision(size * factors)) * scales * outer.amax);
+    const Expr error = single_precision(single_precision(coded / (6.0 * scheme.largest_scale)) - size);
+    sum = single_precision(
+        sum + (scheme.four_over_six == FourOverSix::squared_error ? single_precision(error * error) : abs(error)));
+  }
+  if (scheme.rows == 1) return sum;
+  sum = reshape_to(pad_with_zeros(kept_in_memory(sum), 0, 0, squares * 16 - rows), {squares, 16, blocks});
+  for (int half = 8; half > 0; half /= 2) sum = single_precision(narrow(sum, 1, 0, half) + narrow(sum, 1, half, half));
+  return expand_blocks(reshape_to(kept_in_memory(sum), {squares, blocks}), {16, 1}, {rows, blocks});
+}
+
+Expr nvfp4_scales(const Expr& matrix, const OuterScale& outer, const Scheme& scheme) {
+  const Expr amax = amax_of(matrix, scheme);
+  if (scheme.round_scales_up) return e4m3_above(single_precision(single_precision(amax * outer.scale) / 6));
+  if (scheme.four_over_six == FourOverSix::off)
+    return cast(single_precision(amax * single_precision(outer.scale * double{1.0F / 6})), e4m3);
+  const Expr exact = kept_in_memory(single_precision(single_precision(amax / 6) * outer.scale));
+  const Expr six = cast(exact, e4m3), four = cast(single_precision(exact * 1.5), e4m3);
+  const Index blocks = shape_of(exact)[1];
+  const Expr padded = pad_with_zeros(matrix, 1, 0, blocks * 16 - shape_of(matrix)[1]);
+  std::vector<Expr> sizes;
+  sizes.reserve(16);
+  for (int i = 0; i < 16; ++i) sizes.push_back(abs(narrow(padded, 1, i, blocks, 16)));
+  const Expr is_closer = block_errors(sizes, four, outer, scheme) < block_errors(sizes, six, outer, scheme);
+  return kept_in_memory(cast(where(is_closer, four, six), e4m3));
+}
+
+struct Coded {
+  Expr data, scales;
+  std::optional<Expr> tensor_scale{};
+};
+
+/// `whole_amax` is that of the tensor.
+Coded encode(const Expr& matrix, const Scheme& scheme, const Expr& whole_amax, const std::optional<Expr>& given_scale,
+             DType source, const std::optional<Expr>& seed) {
   const float largest = largest_code(scheme.format);
   const auto scaled = [&](const Expr& factors) {
     return single_precision(matrix * scheme.spread(factors, shape_of(matrix)));
   };
   const auto stored = [&](const Expr& scales) { return scheme.tiled_scales ? to_tiles(scales) : scales; };
-  const Expr amax = amax_of(matrix, scheme);
   if (scheme.format == QuantizedFormat::nvfp4) {
-    const Expr scales = scheme.round_scales_up
-                            ? e4m3_above(single_precision(single_precision(amax * *whole_scale) / 6))
-                            : cast(single_precision(amax * single_precision(*whole_scale * double{1 / largest})), e4m3);
-    const Expr factors = minimum(inverse_of(single_precision(scales * inverse_of(*whole_scale))), double{FLT_MAX});
-    const Expr values = seed ? e2m1_at_random(scaled(factors), *seed) : scaled(factors);
-    return {pack_fields(e2m1_code(in_pairs(values)), 4), stored(scales)};
+    const double top = 6.0 * scheme.largest_scale;
+    const Expr amax = scheme.tensor_scale_per_row ? fold(abs(matrix), Fold::max_number, {1, 0}) : whole_amax;
+    const OuterScale outer = given_scale ? OuterScale{*given_scale, single_precision(top / *given_scale)}
+                                         : OuterScale{scale_for(amax, top, FLT_MAX), amax};
+    const Expr scales = nvfp4_scales(matrix, outer, scheme), values = scaled(outer.factors(scales));
+    return {pack_fields(e2m1_code(in_pairs(seed ? e2m1_at_random(values, *seed) : values)), 4), stored(scales),
+            inverse_of(outer.scale)};
   }
+  const Expr amax = amax_of(matrix, scheme);
   if (!scheme.floats) {
     const Expr scales = cast(single_precision(amax * double{1 / largest}), e8m0);
     return {cast(scaled(inverse_of(scales)), code_type(scheme.format)), stored(scales)};
   }
   const double on_overflow = scheme.columns != 0 && source == bf16 ? 0x1.fep127 : FLT_MAX;
   Expr scale = scale_for(maximum(amax, double{scheme.min_amax}), largest, on_overflow);
-  scale = whole_scale.value_or(*scheme.power_of_two ? power_of_two_below(scale) : scale);
+  scale = given_scale.value_or(*scheme.power_of_two ? power_of_two_below(scale) : scale);
   if (scheme.format != QuantizedFormat::int8) return {cast(scaled(scale), code_type(scheme.format)), inverse_of(scale)};
   return {cast(round(maximum(scaled(scale), -127)), i8), where(amax < HUGE_VAL, inverse_of(scale), double{NAN})};
 }
@@ -168,9 +226,10 @@ Quantized<Expr> quantize(const Expr& x, const Quantization& how, const std::opti
                          const std::optional<Expr>& seed) {
   const Scheme scheme(how);
   const bool nvfp4 = how.format == QuantizedFormat::nvfp4;
-  if (given_scale && scheme.rows != 0 && !nvfp4)
+  if (given_scale && (nvfp4 ? scheme.tensor_scale_per_row : scheme.rows != 0))
     reject("a scale is given for the whole tensor, but rows or blocks are to have their own");
   if (seed && !nvfp4) reject("a seed is given, but only NVFP4 rounds at random");
+  if (seed && how.four_over_six != FourOverSix::off) reject("a seed is given, but four_over_six rounds to nearest");
   if (seed && seed->dtype() != i32) reject("seed is {}; expected int32", name_of(seed->dtype()));
   // The two copies must not make the same errors.
   const auto seed_of_copy = [&](int copy) -> std::optional<Expr> {
@@ -180,24 +239,25 @@ Quantized<Expr> quantize(const Expr& x, const Quantization& how, const std::opti
   const Expr matrix = reshape_to(single_precision(stop_gradient(x)), matrix_shape(shape_of(x)));
   const Expr amax = scheme.rows == 0 ? maximum(amax_of(matrix, scheme), 0) : amax_of(matrix, Scheme({}));
   std::optional<Expr> whole_scale;
-  if (nvfp4) whole_scale = scale_for(amax, 448 * 6, FLT_MAX);
   if (given_scale) whole_scale = stop_gradient(named::single(*given_scale));
 
-  const Coded coded = encode(matrix, scheme, whole_scale, x.dtype(), seed_of_copy(0));
+  const Coded coded = encode(matrix, scheme, amax, whole_scale, x.dtype(), seed_of_copy(0));
   Indices shape = shape_of(x);
   shape.back() = shape_of(coded.data).back();
   Quantized<Expr> parts{.how = how,
                         .data = reshape_to(coded.data, shape),
                         .scales = coded.scales,
+                        .tensor_scale = coded.tensor_scale,
                         .amax = amax,
                         .given_scale = given_scale,
                         .seed = seed};
-  if (nvfp4) parts.tensor_scale = inverse_of(*whole_scale);
   if (nvfp4 && shape_of(matrix)[0].constant().value_or(0) % 2 != 0) return parts;
-  const Coded turned = scheme.rows == 0 ? Coded{transpose(coded.data), coded.scales}
-                                        : encode(transpose(matrix), scheme, whole_scale, x.dtype(), seed_of_copy(1));
+  const Coded turned = scheme.rows == 0
+                           ? Coded{transpose(coded.data), coded.scales}
+                           : encode(transpose(matrix), scheme, amax, whole_scale, x.dtype(), seed_of_copy(1));
   parts.transposed_data = turned.data;
   parts.transposed_scales = turned.scales;
+  parts.transposed_tensor_scale = turned.tensor_scale;
   return parts;
 }
 
@@ -216,7 +276,7 @@ Expr dequantize(const Quantized<Expr>& x) {
 FactorFormat factor_format(const Quantization& how) {
   const Scheme scheme(how);
   return {how.format == QuantizedFormat::nvfp4 ? Packing::e2m1 : Packing::none, scheme.floats ? scheme.rows : 1,
-          scheme.columns, !scheme.floats && scheme.tiled_scales};
+          scheme.columns, !scheme.floats && scheme.tiled_scales, scheme.tensor_scale_per_row};
 }
 
 Expr values_of(const Factor<Expr>& x) {
@@ -241,7 +301,23 @@ Expr values_of(const Factor<Expr>& x) {
   Expr values = widen(reshape_to(codes, shape));
   if (x.zeros) values = values - spread(*x.zeros);
   if (x.scales) values = values * stop_gradient(spread(*x.scales));
-  return reshape_to(x.tensor_scale ? values * stop_gradient(named::single(*x.tensor_scale)) : values, shape_of(codes));
+  if (x.tensor_scale && format.tensor_scale_per_row) {
+    values = reshape_to(values, matrix_shape(shape)) *
+             stop_gradient(broadcast_to(*x.tensor_scale, {matrix_shape(shape)[0], 1}));
+  } else if (x.tensor_scale) {
+    values = values * stop_gradient(named::single(*x.tensor_scale));
+  }
+  return reshape_to(values, shape_of(codes));
+}
+
+Factor<Expr> named::with_one_level_of_scales(Factor<Expr> x) {
+  const Indices shape = matrix_shape(shape_of(x.data));
+  const Index blocks = blocks_in(shape[1] * 2, x.format.block_columns);
+  if (x.format.tiled_scales) x.scales = from_tiles(*x.scales, shape[0], blocks);
+  x.scales = single_precision(*x.scales * broadcast_to(*x.tensor_scale, {shape[0], 1}));
+  x.tensor_scale.reset();
+  x.format.tiled_scales = x.format.tensor_scale_per_row = false;
+  return x;
 }
 
 named::Values named::dequantize_recipe(const Given& given) {

@@ -41,6 +41,9 @@ Expr single(const Expr& x);
 /// `x`, if its rows are whole groups of `size`. Where their length is dynamic, the error of a run says `rule`.
 std::optional<Expr> in_whole_groups(const Expr& x, int size, const char* rule);
 
+/// The same values, with each row's tensor scale multiplied into float32 scales of its blocks.
+Factor<Expr> with_one_level_of_scales(Factor<Expr> x);
+
 /// An eager call from C++.
 class Call {
  public:

@@ -33,7 +33,9 @@ INSTANTIATE_TEST_SUITE_P(
         Scheme{{QuantizedFormat::e4m3, Granularity::square, false}, 1}, Scheme{{int8, Granularity::block}, 1},
         Scheme{{mxfp8}, 5},
         Scheme{{.format = QuantizedFormat::mxfp8_e5m2, .granularity = Granularity::square, .tiled_scales = false}, 1},
-        Scheme{{nvfp4}, 7},
+        Scheme{{nvfp4}, 7}, Scheme{{nvfp4, Granularity::row}, 7},
+        Scheme{{.format = nvfp4, .four_over_six = FourOverSix::absolute_error}, 10},
+        Scheme{{.format = nvfp4, .granularity = Granularity::square, .four_over_six = FourOverSix::squared_error}, 18},
         Scheme{{.format = nvfp4, .granularity = Granularity::square, .tiled_scales = false, .round_scales_up = true},
                3}));
 
@@ -44,6 +46,7 @@ TEST_P(EveryScheme, GivesTheSameCodesAndReadsThemBack) {
                  {{"data"}, {"transposed_data"}, {"scales"}, {"transposed_scales"}},
                  {.tolerance = 0}};
   if (how.format == nvfp4) test.wanted.push_back({"tensor_scale"});
+  if (how.format == nvfp4 && how.granularity == Granularity::row) test.wanted.push_back({"transposed_tensor_scale"});
   for (const Dims& shape : {Dims{144, 288}, Dims{38, 150}}) {
     test.inputs.tensors["x"] = {shape, awkward};
     EXPECT_TRUE(test.passes_in(GetParam().kernels));

@@ -71,20 +71,84 @@ def test_mxfp8(device, x, format):
         assert torch.equal(got.dequantize().cpu(), got.data.cpu().float() * spread(2**exponent, values).float())
 
 
-@pytest.mark.parametrize("rows", [1, 16])
-def test_nvfp4(device, rows):
-    x = torch.randn(48, 80).bfloat16()
-    got = warploom.quantize(x.to(device), "nvfp4", granularity="block" if rows == 1 else "square")
-    whole = torch.tensor(448.0 * 6) / x.float().abs().max()
-    scales = fp8(block_amax(x, rows, 16) * (whole * torch.tensor(1 / 6)), E4M3).float().repeat_interleave(rows, 0)
-    scaled = x.float() * spread(1 / (scales * (1 / whole)), x)
+def e2m1_steps(scaled):
     # Even codes come first, so that they win ties.
     order = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])
-    steps = order[(scaled.abs().double()[..., None] - E2M1[order]).abs().argmin(-1)]
-    codes = (steps + 8 * scaled.signbit()).byte()
-    assert same_bits(got.data, codes[:, ::2] | codes[:, 1::2] << 4)
-    assert same_bits(got.scales, tiled(scales.to(E4M3))) and same_bits(got.tensor_scale, 1 / whole)
-    assert torch.equal(got.dequantize().cpu(), E2M1[steps].copysign(scaled) * spread(scales, x) * (1 / whole))
+    return order[(scaled.abs().clamp_max(6).double()[..., None] - E2M1[order]).abs().argmin(-1)]
+
+
+def nvfp4(x, granularity, measure=None, top=448):
+    """The codes, the scales, the tensor scale and the values."""
+    x, rows = x.float(), 16 if granularity == "square" else 1
+    amax = x.abs().amax(1, keepdim=True) if granularity == "row" else x.abs().max()
+    whole, largest = torch.tensor(6.0 * top) / amax, block_amax(x, rows, 16).repeat_interleave(rows, 0)
+
+    def steps_under(scales):
+        return e2m1_steps(x * spread(1 / (scales * (1 / whole)), x))
+
+    def errors_under(scales):
+        errors = E2M1[steps_under(scales)] * spread(scales, x) * amax / torch.tensor(6.0 * top) - x.abs()
+        sums = sum((errors.abs() if measure == "mae" else errors * errors).unflatten(1, (-1, 16)).unbind(2))
+        sums = sums.unflatten(0, (-1, rows))
+        while sums.size(1) > 1:
+            sums = torch.add(*sums.chunk(2, 1))
+        return sums[:, 0].repeat_interleave(rows, 0)
+
+    scales = fp8(largest * (whole * torch.tensor(1 / 6)), E4M3).float()
+    if measure:
+        four, six = (fp8(largest / torch.tensor(6.0) * whole * factor, E4M3).float() for factor in (1.5, 1))
+        scales = torch.where(errors_under(four) < errors_under(six), four, six)
+    steps = steps_under(scales)
+    codes = (steps + 8 * x.signbit()).byte()
+    values = E2M1[steps].copysign(x) * spread(scales, x) * (1 / whole)
+    return codes[:, ::2] | codes[:, 1::2] << 4, tiled(scales.to(E4M3)), 1 / whole, values
+
+
+@pytest.mark.parametrize(
+    ("granularity", "measure", "top"),
+    [
+        ("block", None, 0),
+        ("square", None, 0),
+        ("row", None, 0),
+        ("block", "mae", 0),
+        ("square", "mse", 448),
+        ("row", "mae", 0),
+    ],
+)
+def test_nvfp4(device, granularity, measure, top):
+    torch.manual_seed(0)
+    x = (torch.randn(96, 160) * 2 ** torch.randn(96, 1)).bfloat16()
+    quantized = warploom.quantize(
+        x.to(device), "nvfp4", granularity=granularity, four_over_six=measure, largest_scale=top, transposed=True
+    )
+    for got, values in ((quantized, x), (quantized.T, x.T)):
+        data, scales, tensor_scale, want = nvfp4(values, granularity, measure, top or (256 if measure else 448))
+        assert same_bits(got.data, data) and same_bits(got.scales, scales) and same_bits(got.tensor_scale, tensor_scale)
+        assert torch.equal(got.dequantize().cpu(), want)
+
+
+def test_four_over_six_lowers_the_error():
+    torch.manual_seed(0)
+    x = torch.randn(50, 126)
+    plain, chosen = (warploom.quantize(x, "nvfp4", four_over_six=way).dequantize() - x for way in (None, "mse"))
+    assert chosen.square().mean() < 0.9 * plain.square().mean()
+    with pytest.raises(ValueError, match="not NVFP4"):
+        warploom.quantize(x, four_over_six="mae")
+
+
+def test_products_of_nvfp4_by_row(device):
+    torch.manual_seed(0)
+    x, weights = (
+        warploom.quantize((torch.randn(*rows, 64) * 4 ** torch.randn(*rows, 1)).to(device), "nvfp4", granularity="row")
+        for rows in ((10,), (2, 24))
+    )
+    left, right = x.dequantize().double(), weights.dequantize().double()
+    sizes = left.abs() @ right.abs().mT
+    assert ((warploom.linear(x, weights, dtype=torch.float32) - left @ right.mT).abs() <= 1e-6 * sizes).all()
+    got = warploom.grouped_linear(
+        x, weights, torch.tensor([0, 10], dtype=torch.int32, device=device), dtype=torch.float32
+    )
+    assert ((got - left @ right[1].T).abs() <= 1e-6 * sizes[1]).all()
 
 
 def test_nvfp4_scales_rounded_up(device, x):
