@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "warploom/attention_rules.hpp"
 #include "warploom/export.hpp"
 #include "warploom/plan.hpp"
 #include "warploom/stream.hpp"
@@ -18,8 +19,8 @@ struct Window {
   std::optional<std::int64_t> left{}, right{};
 };
 
-/// All options combine. Scores are scaled, capped, given bias and ALiBi, and masked, in that order.
-/// `Input` is `Tensor`, or `Expr` in a graph.
+/// All options combine. Scores are scaled, capped, given bias and ALiBi, passed to `score_mod` and masked, in that
+/// order. `Input` is `Tensor`, or `Expr` in a graph.
 template <class Input>
 struct BasicAttentionOptions {
   bool causal = false;
@@ -33,6 +34,15 @@ struct BasicAttentionOptions {
   std::optional<Input> alibi_slopes{};  ///< [head] or [batch, head]; adds -slope * |distance from the diagonal|.
   std::optional<Input> sinks{};         ///< [head]; a logit, not scaled, that joins the softmax and has no value.
 
+  std::optional<ScoreMod> score_mod{};
+  std::optional<MaskMod> mask_mod{};
+  /// uint8 `BlockState`s, or boolean; broadcasts to [batch, head, query block, key block]. See `block_mask`.
+  std::optional<Input> block_mask{};
+
+  double dropout = 0;  ///< The chance that a weight becomes zero. The others are divided by 1 - dropout.
+  std::optional<Input> dropout_seed{};  ///< One int64, which with a weight's place decides its fate.
+  std::optional<Input> dropout_mask{};  ///< In place of a seed: boolean, true keeps; broadcasts like `bias`.
+
   std::optional<Input> q_lengths{};     ///< int32 [batch]. Rows past a length give zeros.
   std::optional<Input> kv_lengths{};    ///< int32 [batch]. Keys past a length may hold anything.
   std::optional<Input> cu_seqlens_q{};  ///< int32 [batch + 1], the running total of query lengths.
@@ -44,6 +54,7 @@ struct BasicAttentionOptions {
   std::optional<Input> row_sum{};  ///< The sum of exp(score - row_max).
 
   bool batch_invariant = false;  ///< A sequence's result has the same bits in any batch, at some cost in speed.
+  bool deterministic = false;    ///< Gradients, too, have the same bits on every run. `batch_invariant` implies it.
 };
 
 using AttentionOptions = BasicAttentionOptions<Tensor>;

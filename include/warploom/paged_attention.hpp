@@ -25,6 +25,8 @@ struct PagedAttentionOptions {
   Alignment alignment = Alignment::bottom_right;
   std::optional<double> softcap{};
   std::optional<Tensor> alibi_slopes{}, sinks{}, lse{};
+  std::optional<ScoreMod> score_mod{};  ///< To rules, a query's index is its position in the sequence.
+  std::optional<MaskMod> mask_mod{};
   bool batch_invariant = false;
 };
 

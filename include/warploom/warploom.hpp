@@ -3,6 +3,7 @@
 #include "warploom/activation.hpp"
 #include "warploom/array.hpp"
 #include "warploom/attention.hpp"
+#include "warploom/attention_backward.hpp"
 #include "warploom/dtype.hpp"
 #include "warploom/error.hpp"
 #include "warploom/expr.hpp"

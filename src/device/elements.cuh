@@ -28,6 +28,9 @@ WL_DEVICE u16 pack_fp8(float low, float high) {
 
 WL_DEVICE bool decode(boolean x) { return x.bits != 0; }
 WL_DEVICE int decode(int x) { return x; }
+WL_DEVICE int decode(i64 x) { return static_cast<int>(x); }
+WL_DEVICE int decode(u8 x) { return x; }
+WL_DEVICE int decode(i8 x) { return x; }
 WL_DEVICE float decode(float x) { return x; }
 WL_DEVICE float decode(f16 x) { return to_float(x); }
 WL_DEVICE float decode(bf16 x) { return to_float(x); }

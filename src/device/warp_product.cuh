@@ -57,9 +57,10 @@ WL_DEVICE void multiply_transposed(Accumulator<N> (&d)[kStrips], TileA& a, int f
   }
 }
 
-/// d += a b, with `a` rounded to the type of `b`.
+/// d += a b, with `a` rounded to the type of `b`, for the columns of `b` from `first_column` on.
 template <int kStrips, int N, int K, class Tile>
-WL_DEVICE void multiply(Accumulator<N> (&d)[kStrips], const Accumulator<K> (&a)[kStrips], Tile& b) {
+WL_DEVICE void multiply(Accumulator<N> (&d)[kStrips], const Accumulator<K> (&a)[kStrips], Tile& b,
+                        int first_column = 0) {
   using T = typename Tile::Element;
   const int lane = lane_index();
   if constexpr (kSame<T, float>) {
@@ -69,8 +70,8 @@ WL_DEVICE void multiply(Accumulator<N> (&d)[kStrips], const Accumulator<K> (&a)[
       SplitFloats<4> parts;
       WL_UNROLL for (int j = 0; j < 4; ++j) parts.set(j, a[strip].values[k / 2 + j % 2 * 2 + j / 2]);
       WL_UNROLL for (int n = 0; n < N; n += 8) {
-        add_split_product(&d[strip].values[n / 2], parts, b.elements[k + thread_column()][n + lane / 4],
-                          b.elements[k + thread_column() + 1][n + lane / 4]);
+        add_split_product(&d[strip].values[n / 2], parts, b.elements[k + thread_column()][first_column + n + lane / 4],
+                          b.elements[k + thread_column() + 1][first_column + n + lane / 4]);
       }
     }
   } else {
@@ -79,7 +80,8 @@ WL_DEVICE void multiply(Accumulator<N> (&d)[kStrips], const Accumulator<K> (&a)[
     WL_UNROLL for (int i = 0; i < K / 16 * (N / 16); ++i) {
       const int step = i / (N / 16), n = i % (N / 16) * 16;
       u32 right[4];
-      ptx::load_matrices_transposed(right, shared_address(b.chunk(16 * step + lane % 16, n + lane / 16 * 8)));
+      ptx::load_matrices_transposed(right,
+                                    shared_address(b.chunk(16 * step + lane % 16, first_column + n + lane / 16 * 8)));
       WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
         ptx::mma<T>(&d[strip].values[n / 2], left[strip].steps[step], right[0], right[1]);
         ptx::mma<T>(&d[strip].values[n / 2 + 4], left[strip].steps[step], right[2], right[3]);

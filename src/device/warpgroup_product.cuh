@@ -37,9 +37,9 @@ WL_DEVICE void pin(Operand<T, K>& operand) {
   WL_UNROLL for (int i = 0; i < K / 4; ++i) ptx::pin(operand.steps[i / 4][i % 4]);
 }
 
-/// d = a b^T, with `a` a tile of 64 rows or an operand in registers.
+/// d = a b^T, with `a` 64 rows of a tile or an operand in registers.
 template <int N, class Left, class Tile>
-WL_DEVICE void start_multiply_transposed(Accumulator<N>& d, Left& a, const Tile& b) {
+WL_DEVICE void start_multiply_transposed(Accumulator<N>& d, Left& a, const Tile& b, int first_row = 0) {
   using T = typename Tile::Element;
   const TileDescriptor right(b);
   ptx::fence_products();
@@ -47,7 +47,7 @@ WL_DEVICE void start_multiply_transposed(Accumulator<N>& d, Left& a, const Tile&
     if constexpr (kSame<Left, Operand<T, Tile::kColumns>>) {
       ptx::Wgmma<N>::template issue<T, false>(d.values, a.steps[k / 16], right.at(0, k), k > 0);
     } else {
-      ptx::Wgmma<N>::template issue<T, false>(d.values, TileDescriptor(a).at(0, k), right.at(0, k), k > 0);
+      ptx::Wgmma<N>::template issue<T, false>(d.values, TileDescriptor(a).at(first_row, k), right.at(0, k), k > 0);
     }
   }
   ptx::commit_products();

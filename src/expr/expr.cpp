@@ -184,6 +184,12 @@ std::vector<Expr> nodes_under(std::span<const Expr> roots, const std::function<b
   return order;
 }
 
+bool reads(const Expr& x, std::initializer_list<std::string_view> variables) {
+  return std::ranges::any_of(nodes_under({&x, 1}), [&](const Expr& part) {
+    return part.node().kind == NodeKind::variable && std::ranges::count(variables, part.node().name) != 0;
+  });
+}
+
 std::vector<Expr> rewrite(std::span<const Expr> roots, const std::function<Expr(const Expr&, Expr::Node)>& change) {
   std::unordered_map<const Expr::Node*, Expr> copies;
   for (const Expr& x : nodes_under(roots)) {

@@ -47,6 +47,7 @@ struct Expr::Node {
     reduction,      ///< Folds `blocks` of the operand with `operation`, starting from `value`.
     partial,        ///< The same, but leaves [parts, elements] for another reduction to finish. Made by fusion.
     custom,         ///< The first operand. The others are only for `rule`.
+    lookup,         ///< The element of `table` at the operands. In a rule, `axis` numbers the table.
     external,       ///< An operation with kernels of its own.
   };
 
@@ -73,6 +74,7 @@ struct Expr::Node {
   std::vector<std::pair<Index, Index>> equal_sizes{};  ///< What has to hold when the graph runs.
   GradientRule rule{};
   std::shared_ptr<const ExternalOperation> external{};
+  std::shared_ptr<const Tensor> table{};
 
   // Set by `make_expr`.
   int depth = 1;
@@ -101,6 +103,8 @@ Indices broadcast_place(const Indices& shape, const Indices& place);
 
 /// Each node that `roots` need, once, after its operands. It does not look beneath those that `stop` accepts.
 std::vector<Expr> nodes_under(std::span<const Expr> roots, const std::function<bool(const Expr&)>& stop = {});
+/// Whether the formula has a variable with one of these names.
+bool reads(const Expr& x, std::initializer_list<std::string_view> variables);
 /// A copy of the formulas. `change` gets each original node, and its copy with new operands, and gives what replaces
 /// it.
 std::vector<Expr> rewrite(std::span<const Expr> roots, const std::function<Expr(const Expr&, Expr::Node)>& change);

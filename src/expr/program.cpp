@@ -7,6 +7,7 @@
 
 #include "core/device_type.hpp"
 #include "core/fail.hpp"
+#include "expr/table.hpp"
 
 namespace warploom {
 namespace {
@@ -91,8 +92,8 @@ ExprProgram::ExprProgram(Expr expr) : expr_(std::move(expr)) {
   std::map<const Expr::Node*, int> step_of;
   for (const Expr& x : checked_nodes(expr_)) {
     const Expr::Node& node = x.node();
-    if (x.rank() != 0 ||
-        (node.kind != NodeKind::pointwise && node.kind != NodeKind::constant && node.kind != NodeKind::variable)) {
+    if (x.rank() != 0 || (node.kind != NodeKind::pointwise && node.kind != NodeKind::constant &&
+                          node.kind != NodeKind::variable && node.kind != NodeKind::lookup)) {
       reject("Expr: {:.200} involves tensors; expected a scalar formula, or a Graph to run it", x.to_string());
     }
     Step step{&node};
@@ -102,13 +103,27 @@ ExprProgram::ExprProgram(Expr expr) : expr_(std::move(expr)) {
   }
 }
 
-ExprProgram::ExprProgram(Expr expr, std::span<const std::string> inputs) : ExprProgram(std::move(expr)) {
+ExprProgram::ExprProgram(Expr expr, std::span<const std::string> inputs, std::span<const Tensor> tables)
+    : ExprProgram(std::move(expr)) {
+  tables_ = tables;
   for (Step& step : steps_) {
+    if (step.node->kind == NodeKind::lookup && step.node->axis >= std::ssize(tables))
+      reject("Expr: it has a lookup, which only attention's rules may");
     if (step.node->kind != NodeKind::variable) continue;
     const auto found = std::find(inputs.begin(), inputs.end(), step.node->name);
     if (found == inputs.end()) reject("Expr: the variable '{}' was given no value", step.node->name);
     step.input = static_cast<int>(found - inputs.begin());
   }
+}
+
+double ExprProgram::looked_up(const Step& step) const {
+  const Tensor& tensor = tables_[step.node->axis];
+  const device::Table table = as_table(tensor);
+  std::int64_t offset = 0;
+  for (int axis = 0; axis < tensor.rank(); ++axis)
+    offset += table.step(axis, static_cast<int>(steps_[step.operands[axis]].value));
+  return load_element(tensor.dtype() == i64 ? i32 : tensor.dtype(),
+                      static_cast<std::byte*>(tensor.data()) + offset * size_of(tensor.dtype()));
 }
 
 double ExprProgram::evaluate(std::span<const double> values) {
@@ -117,13 +132,14 @@ double ExprProgram::evaluate(std::span<const double> values) {
     const auto operand = [&](int i) { return steps_[step.operands[i]].value; };
     const double value = node.operation != nullptr ? node.operation->evaluate(operand(0), operand(1), operand(2))
                          : node.kind == NodeKind::constant ? node.value
+                         : node.kind == NodeKind::lookup   ? looked_up(step)
                                                            : values[step.input];
     step.value = node.type == Type::real && !node.rounds ? value : finish_value(node, value);
   }
   return steps_.back().value;
 }
 
-std::string ExprProgram::device_function(std::string_view name) const {
+std::string ExprProgram::device_function(std::string_view name, int first_table) const {
   std::string code = fmt::format("  template <class Inputs>\n  static WL_DEVICE {} {}(const Inputs& in) {{\n",
                                  device_type(expr_.type()), name);
   for (std::size_t index = 0; index < steps_.size(); ++index) {
@@ -133,7 +149,10 @@ std::string ExprProgram::device_function(std::string_view name) const {
     for (std::size_t i = 0; i < operands.size(); ++i) operands[i] = fmt::format("t{}", step.operands[i]);
     const std::string value = node.operation != nullptr         ? operation_code(node, operands)
                               : node.kind == NodeKind::constant ? constant_code(node.type, node.value)
-                                                                : "in." + node.name;
+                              : node.kind == NodeKind::lookup
+                                  ? fmt::format("decode(in.tables[{}].template at<{}>({}))", first_table + node.axis,
+                                                device_type(node.table->dtype()), fmt::join(operands, ", "))
+                                  : "in." + node.name;
     code += fmt::format("    const {} t{} = {};\n", device_type(node.type), index, value);
   }
   return code + fmt::format("    return t{};\n  }}\n", steps_.size() - 1);

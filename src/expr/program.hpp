@@ -13,26 +13,31 @@ namespace warploom {
 class ExprProgram {
  public:
   explicit ExprProgram(Expr expr);
-  /// Fixes the order in which `evaluate` takes its values. Every variable must be among `inputs`.
-  ExprProgram(Expr expr, std::span<const std::string> inputs);
+  /// Fixes the order in which `evaluate` takes its values. Every variable must be among `inputs`. Lookups read
+  /// `tables`.
+  ExprProgram(Expr expr, std::span<const std::string> inputs, std::span<const Tensor> tables = {});
 
   /// Not for two threads at once: give each its own copy.
   double evaluate(std::span<const double> values);
 
   /// A function for a kernel's config struct. It reads each variable from the member of that name in its argument, and
-  /// takes transcendental functions from the `Math` in scope.
-  std::string device_function(std::string_view name) const;
+  /// takes transcendental functions from the `Math` in scope. Its tables are those in the member `tables` from
+  /// `first_table` on.
+  std::string device_function(std::string_view name, int first_table = 0) const;
 
  private:
   struct Step {
     const Expr::Node* node;
-    std::array<int, 3> operands{};
+    std::array<int, 4> operands{};
     int input = 0;
     double value = 0;
   };
 
+  double looked_up(const Step& step) const;
+
   Expr expr_;  // Keeps the nodes alive.
   std::vector<Step> steps_;
+  std::span<const Tensor> tables_;
 };
 
 std::string formula_text(const Expr& expr);

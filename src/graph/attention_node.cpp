@@ -11,8 +11,8 @@ namespace {
 
 template <class Options>
 auto inputs_of(Options& o) {
-  return std::array{&o.bias,      &o.mask,       &o.alibi_slopes, &o.sinks,
-                    &o.q_lengths, &o.kv_lengths, &o.cu_seqlens_q, &o.cu_seqlens_k};
+  return std::array{&o.bias,         &o.mask,         &o.alibi_slopes, &o.sinks,        &o.q_lengths,   &o.kv_lengths,
+                    &o.cu_seqlens_q, &o.cu_seqlens_k, &o.block_mask,   &o.dropout_seed, &o.dropout_mask};
 }
 
 class AttentionNode final : public ExternalOperation {
@@ -23,6 +23,9 @@ class AttentionNode final : public ExternalOperation {
                  .window = given.window,
                  .alignment = given.alignment,
                  .softcap = given.softcap,
+                 .score_mod = given.score_mod,
+                 .mask_mod = given.mask_mod,
+                 .dropout = given.dropout,
                  .batch_invariant = given.batch_invariant} {
     for (std::size_t i = 0; i < inputs_of(given).size(); ++i) {
       if (*inputs_of(given)[i]) inputs_of(options_)[i]->emplace();

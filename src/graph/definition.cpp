@@ -95,6 +95,7 @@ Definition::Definition(const Graph& graph, const GraphOptions& options)
   for (const Expr& x : nodes_under(roots_of(*this))) {
     if (x.node().kind == NodeKind::variable && !declared.contains(&x.node()))
       reject("{}: {} is not an input of this graph", name, x.node().name);
+    if (x.node().kind == NodeKind::lookup) reject("{}: it has a lookup, which only attention's rules may", name);
     for (const auto& [first, second] : x.node().equal_sizes) {
       if (seen.insert({first.hash(), second.hash()}).second) checks.push_back({first, second, x.node().name});
     }

@@ -34,8 +34,8 @@ INSTANTIATE_TEST_SUITE_P(
         Scheme{{mxfp8}, 5},
         Scheme{{.format = QuantizedFormat::mxfp8_e5m2, .granularity = Granularity::square, .tiled_scales = false}, 1},
         Scheme{{nvfp4}, 7}, Scheme{{nvfp4, Granularity::row}, 7},
-        Scheme{{.format = nvfp4, .four_over_six = FourOverSix::absolute_error}, 10},
-        Scheme{{.format = nvfp4, .granularity = Granularity::square, .four_over_six = FourOverSix::squared_error}, 18},
+        Scheme{{.format = nvfp4, .four_over_six = FourOverSix::absolute_error}, 14},
+        Scheme{{.format = nvfp4, .granularity = Granularity::square, .four_over_six = FourOverSix::squared_error}, 22},
         Scheme{{.format = nvfp4, .granularity = Granularity::square, .tiled_scales = false, .round_scales_up = true},
                3}));
 

@@ -20,6 +20,14 @@ WL_DEVICE void load_box(u32 destination, const TensorMap& map, BoxOrigin at, Bar
       : "memory");
 }
 
+/// The same for whole 16-byte chunks.
+WL_DEVICE void load_bytes(u32 destination, const void* source, u32 bytes, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(shared_address(&done))
+      : "memory");
+}
+
 /// Writes the same place, and signals the same barrier, in each block whose bit is set in `blocks`.
 WL_DEVICE void multicast_box(u32 destination, const TensorMap& map, BoxOrigin at, Barrier& done, u16 blocks) {
   asm volatile(
@@ -40,6 +48,19 @@ WL_DEVICE void prefetch_box(const TensorMap& map, BoxOrigin at) {
 WL_DEVICE void store_box(const TensorMap& map, BoxOrigin at, u32 source) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
                "r"(source), "r"(at.column), "r"(at.row), "r"(at.plane), "r"(at.volume)
+               : "memory");
+}
+
+/// Starts to add floats from shared memory, each atomically. It counts as a store.
+WL_DEVICE void add_floats(float4* destination, u32 source, u32 bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(destination),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
+WL_DEVICE void add_floats(float4* destination, float4 v) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "f"(v.x), "f"(v.y), "f"(v.z),
+               "f"(v.w)
                : "memory");
 }
 

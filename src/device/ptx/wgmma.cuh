@@ -69,8 +69,8 @@ struct Wgmma;
 // The numbers after N are those of the operands that follow the accumulators.
 #define WL_DEFINE_WGMMA(N, n0, n1, n2, n3, n4, n5, n6) \
   template <> struct Wgmma<N> { \
-    template <class T, bool kTransposeB> static WL_DEVICE void issue(float (&d)[(N) / 2], u64 a, u64 b, bool accumulate) { \
-      WL_FOR_TYPE(N, n0, "%" #n1 ", %" #n2 ", p, 1, 1, 0, %" #n3, "l"(a), "l"(b), "n"(int{kTransposeB})); \
+    template <class T, bool kTransposeB, bool kTransposeA = false> static WL_DEVICE void issue(float (&d)[(N) / 2], u64 a, u64 b, bool accumulate) { \
+      WL_FOR_TYPE(N, n0, "%" #n1 ", %" #n2 ", p, 1, 1, %" #n3 ", %" #n4, "l"(a), "l"(b), "n"(int{kTransposeA}), "n"(int{kTransposeB})); \
     } \
     template <class T, bool kTransposeB> static WL_DEVICE void issue(float (&d)[(N) / 2], const u32 (&a)[4], u64 b, bool accumulate) { \
       WL_FOR_TYPE(N, n0, "{%" #n1 ", %" #n2 ", %" #n3 ", %" #n4 "}, %" #n5 ", p, 1, 1, %" #n6, \

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "device/philox.cuh"
+#include "device/table.cuh"
 #include "ops/kv_cache/arguments.cuh"
 
 // What the host passes to the attention kernels.
@@ -59,10 +61,42 @@ struct ScoreScalars {
   float unit, log2_unit;  ///< The rule's result times `unit`, which is positive, is the score.
 };
 
+/// How many tensors the rules of a call may look up.
+inline constexpr int kMostTables = 8;
+
+/// As in attention_rules.hpp.
+inline constexpr int kMaskBlock = 128;
+enum BlockState { kEmpty, kPartial, kFull };
+
+struct BlockMaskArguments {
+  Strided out, mask;
+  Table tables[kMostTables];  // NOLINT(modernize-avoid-c-arrays)
+  u32 blocks;
+  int heads, queries, keys;
+};
+
+enum DropoutKind { kNoDropout, kDrawn, kGiven };
+
+struct DropoutArguments {
+  const u64* seed;
+  ScoreTensor mask;
+  u32 threshold;  ///< A weight stays if its 16 random bits, shifted to the top, are at least this.
+  float scale;    ///< For those that stay.
+};
+
+/// Each square of 16 queries and keys takes 32 sets of draws, which lie as an accumulator's values do. Of query i and
+/// key j, the draw is half j % 2 of word (i / 8 % 2) + 2 (j / 8 % 2).
+WL_SHARED Philox dropout_draws(u64 seed, u32 batch, u32 head, u32 query, u32 key) {
+  return {seed, key / 16 * 4 + key % 8 / 2, query / 16 * 8 + query % 8, head, batch};
+}
+
 struct ForwardArguments {
   CacheArguments cache;  ///< Plain tensors are pools with a page for each batch entry.
   Strided q, out, lse, row_max, row_sum, alibi_slopes, sinks;
   ScoreTensor bias, mask;
+  Strided block_mask;         ///< Null if every block is partial.
+  Table tables[kMostTables];  // NOLINT(modernize-avoid-c-arrays)
+  DropoutArguments dropout;
   ScoreScalars scalars;
   WorkQueue* queue;  ///< Null if tiles are dealt out in a fixed order.
   int batch, heads, queries, keys;
@@ -80,6 +114,12 @@ WL_SHARED KeyRange visible_keys(const ForwardArguments& args, const Sequence& se
   const int diagonal = row + diagonal_of(args, sequence), begin = diagonal - args.window_left,
             end = diagonal + args.window_right + 1;
   return {begin > 0 ? begin : 0, end < sequence.keys ? end : sequence.keys};
+}
+
+/// What rules take as the index of a row. Over a cache, that is its position in the sequence.
+template <class Config>
+WL_SHARED int rule_position(const Sequence& sequence, int row) {
+  return Config::kPageSize == 0 ? row : row + sequence.keys - sequence.queries;
 }
 
 /// How the Hopper kernel loads keys and values.

@@ -41,6 +41,9 @@ class DecodeRows {
       own.first_key = seen.begin;
       own.keys = query < sequence.queries ? max(seen.end - seen.begin, 0) : 0;
       own.diagonal = query + diagonal_of(args, sequence);
+      own.batch = sequence.batch;
+      own.head = head;
+      own.position = rule_position<Config>(sequence, query);
       if constexpr (Config::kHasBias)
         own.bias = address_of<typename Config::Bias>(args.bias.view, sequence.batch, head, query);
       if constexpr (Config::kHasMask) own.mask = address_of<u8>(args.mask.view, sequence.batch, head, query);
@@ -96,7 +99,7 @@ class DecodeRows {
   static constexpr int kResults = kValueSteps * kPairs;
 
   struct Row {
-    int first_key, diagonal;
+    int first_key, diagonal, batch, head, position;
     u32 keys;
     float slope;
     const typename Config::Bias* bias;
@@ -144,14 +147,24 @@ class DecodeRows {
 
   static WL_DEVICE float score_of(const ForwardArguments& args, const Row& row, int key, float dot) {
     bool visible = static_cast<u32>(key - row.first_key) < row.keys;
-    ScoreInputs inputs{args.scalars, dot};
+    ScoreInputs inputs{args.scalars,
+                       args.tables,
+                       dot,
+                       0,
+                       0,
+                       0,
+                       row.batch,
+                       row.head,
+                       row.position,
+                       key,
+                       static_cast<float>(key - row.position)};
     if constexpr (Config::kHasBias) inputs.bias = visible ? load_constant(row.bias + key * args.bias.view.column) : 0;
     if constexpr (Config::kHasMask) visible = visible && __ldg(row.mask + key * args.mask.view.column) != 0;
     if constexpr (Config::kHasAlibi) {
       inputs.slope = row.slope;
       inputs.distance = static_cast<float>(key - row.diagonal);
     }
-    return visible ? Config::score_rule(inputs) : -infinity();
+    return visible && Config::MaskRule::keeps(inputs) ? Config::score_rule(inputs) : -infinity();
   }
 
   WL_DEVICE void raise_maximum(const float (&tops)[2], float log2_unit) {

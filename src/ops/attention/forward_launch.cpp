@@ -5,6 +5,7 @@
 #include "core/arithmetic.hpp"
 #include "core/checker.hpp"
 #include "expr/program.hpp"
+#include "expr/table.hpp"
 #include "ops/attention/score_rule.hpp"
 #include "runtime/kernel_views.hpp"
 
@@ -30,9 +31,18 @@ std::int64_t block_count(const Problem& problem, int rows) {
 
 }  // namespace
 
-int slice_channels(const Traits& traits, int limit) {
-  const int channels = traits.value_channels;
-  return round_up(divide_up(channels, divide_up(channels, limit)), traits.format == CacheFormat::plain ? 16 : 64);
+void TileShape::slice(int channels, int limit, int multiple) {
+  slice_channels = round_up(divide_up(channels, divide_up(channels, limit)), multiple);
+  slices = divide_up(channels, slice_channels);
+}
+
+void TileShape::slice_values(const Traits& traits, int limit) {
+  slice(traits.value_channels, limit, traits.format == CacheFormat::plain ? 16 : 64);
+}
+
+void TileShape::require_fit_to_blocks(const Traits& traits, const Knobs& knobs) const {
+  knobs.require(!traits.follows_blocks() || (kMaskBlock % rows == 0 && kMaskBlock % keys == 0),
+                "with a mask, its tiles have to divide 128");
 }
 
 KernelSource row_source(std::string_view name, std::string_view file, const Traits& traits, const TileShape& tile) {
@@ -43,12 +53,17 @@ KernelSource row_source(std::string_view name, std::string_view file, const Trai
       .constant("kHasLeftWindow", traits.has_left_window)
       .constant("kChunkedOutput", traits.chunked_output)
       .constant("kRagged", traits.ragged)
+      .constant("kDropout", int{traits.dropout})
       .constant("kHasSinks", traits.has_sinks)
       .constant("kHasStatistics", traits.has_statistics);
 }
 
 KernelSource forward_source(std::string_view name, std::string_view file, const Traits& traits, const TileShape& tile) {
-  return row_source(name, file, traits, tile)
+  KernelSource source = row_source(name, file, traits, tile);
+  return add_mask_rule(source, traits.mask_mod, traits.score_mod.tables())
+      .constant("kTransposed", tile.transposed)
+      .constant("kHasBlockMask", traits.follows_blocks())
+      .constant("kSlices", tile.slices)
       .type("Bias", traits.bias_type)
       .type("Slope", traits.slope_type)
       .type("Math", traits.element == f32 ? "PreciseMath" : "FastMath")
@@ -66,8 +81,9 @@ device::BatchLengths batch_lengths(const Problem& p) {
 device::ForwardArguments forward_arguments(const Problem& p, const GpuInfo& gpu, void* queue) {
   const double unit = score_unit(p);
   const int key_bytes = (p.traits.key_channels + p.traits.value_channels) * size_of(p.traits.element);
-  const bool equal_tiles = p.traits.has_left_window == p.traits.has_right_window;
-  return {
+  const bool equal_tiles =
+      p.traits.has_left_window == p.traits.has_right_window && !p.traits.mask_mod && !p.traits.has_block_mask;
+  device::ForwardArguments arguments{
       .cache = {p.pools.keys, p.pools.values, p.traits.ragged ? index_error_flag(p.device()) : nullptr},
       .q = by_position(p.q),
       .out = by_position(p.out),
@@ -78,6 +94,10 @@ device::ForwardArguments forward_arguments(const Problem& p, const GpuInfo& gpu,
       .sinks = by_head(p.sinks),
       .bias = score_tensor(p.bias),
       .mask = score_tensor(p.mask),
+      .dropout = {.seed = p.dropout_seed ? static_cast<const device::u64*>(p.dropout_seed->data()) : nullptr,
+                  .mask = score_tensor(p.dropout_mask),
+                  .threshold = p.dropout_threshold() << 16,
+                  .scale = static_cast<float>(p.dropout_scale())},
       .scalars = {.scale = static_cast<float>(p.scale),
                   .softcap = static_cast<float>(p.softcap),
                   .scale_over_softcap = static_cast<float>(p.scale / p.softcap),
@@ -96,11 +116,12 @@ device::ForwardArguments forward_arguments(const Problem& p, const GpuInfo& gpu,
       // Tiles of equal cost gain nothing from sorting, so they go a head at a time.
       .section_keys = equal_tiles ? 0 : gpu.l2_bytes / 2 / key_bytes,
   };
+  std::ranges::transform(p.tables, arguments.tables, as_table);
+  return arguments;
 }
 
 std::int64_t tile_count(const Problem& problem, const TileShape& tile) {
-  return block_count(problem, tile.rows) * problem.heads *
-         divide_up<int>(problem.traits.value_channels, tile.slice_channels);
+  return block_count(problem, tile.rows) * problem.heads * tile.slices;
 }
 
 KernelSource queue_source(const Traits& traits) {

@@ -9,11 +9,14 @@ namespace warploom::attention_ops {
 /// The size of a tile.
 struct TileShape {
   int rows = 0, keys = 0;
-  int slice_channels = 0;  ///< Of V. Wider heads take several passes, which each compute the scores.
-};
+  int slice_channels = 0, slices = 1;  ///< Wide results take several passes, which each compute the scores.
+  bool transposed = false;             ///< Its rows are keys.
 
-/// The widest equal slices of at most `limit` channels.
-int slice_channels(const Traits& traits, int limit);
+  /// Into the widest equal slices of at most `limit` channels.
+  void slice(int channels, int limit, int multiple);
+  void slice_values(const Traits& traits, int limit);
+  void require_fit_to_blocks(const Traits& traits, const Knobs& knobs) const;
+};
 
 /// The config fields that say which keys a row sees, and how it is written.
 KernelSource row_source(std::string_view name, std::string_view file, const Traits& traits, const TileShape& tile);

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/arithmetic.hpp"
+#include "ops/attention/block_mask.hpp"
 #include "ops/attention/forward_launch.hpp"
 #include "runtime/tensor_map.hpp"
 
@@ -37,15 +38,17 @@ class HopperLauncher final : public Launcher {
  public:
   HopperLauncher(const Traits& traits, GpuInfo gpu, Knobs& knobs)
       : traits_(traits), gpu_(std::move(gpu)), key_load_(key_load_for(traits)) {
-    tile_.slice_channels = slice_channels(traits, 256);
+    tile_.slice_values(traits, 256);
     const bool narrow = traits.key_channels <= 64 && traits.value_channels <= 64 && !traits.has_bias &&
-                        !traits.has_mask && key_load_ != device::kLoadByThreads;
+                        !traits.follows_blocks() && traits.dropout != device::kGiven &&
+                        key_load_ != device::kLoadByThreads;
     warpgroups_ = knobs.choose("warpgroups", narrow ? 3 : 2, 1, 4);
     tile_.rows = 64 * warpgroups_;
     stages_ = 2;
 
     tile_.keys = 128;
-    while (tile_.keys > 16 && (shared_bytes() > gpu_.shared_bytes_per_block || spare_registers() < 0)) tile_.keys -= 16;
+    while (tile_.keys > 16 && (shared_bytes() > gpu_.shared_bytes_per_block || spare_registers() < 0))
+      tile_.keys -= traits.follows_blocks() ? tile_.keys / 2 : 16;
     tile_.keys = knobs.choose("block_keys", tile_.keys, 16, 256, 16);
     // A third stage hides a miss in L2, and the producer's pause between tiles.
     stages_ = 3;
@@ -54,26 +57,30 @@ class HopperLauncher final : public Launcher {
         knobs.choose("query_in_registers", spare_registers() >= traits.key_channels / 4 ? 1 : 0, 0, 1) != 0;
     schedule_ = static_cast<Schedule>(knobs.choose("schedule", kAutomatic, kAutomatic, kPaired));
     knobs.require(shared_bytes() <= gpu_.shared_bytes_per_block, "its tiles exceed shared memory");
+    tile_.require_fit_to_blocks(traits, knobs);
+    knobs.require(!traits.follows_blocks() || schedule_ != kPaired, "with a mask, tiles cannot share their loads");
     knobs.require(spare_registers() >= -16, "its accumulators exceed the registers");
     knobs.require(!traits.ragged || schedule_ == kAutomatic || schedule_ == kQueued,
                   "lengths on the device need the queue");
   }
 
   std::vector<KernelSource> sources() const override {
-    return {forward_source("attention_hopper", "ops/attention/hopper_kernel.cuh", traits_, tile_)
-                .constant("kWarpgroups", warpgroups_)
-                .constant("kStages", stages_)
-                .constant("kKeyLoad", key_load_)
-                .constant("kQueryInRegisters", query_in_registers_)
-                .constant("kProducerRegisters", kRegisters[key_load_][warpgroups_].producer)
-                .constant("kConsumerRegisters", kRegisters[key_load_][warpgroups_].consumer)
-                .constant("kSharedBytes", shared_bytes()),
-            queue_source(traits_)};
+    std::vector sources{forward_source("attention_hopper", "ops/attention/hopper_kernel.cuh", traits_, tile_)
+                            .constant("kWarpgroups", warpgroups_)
+                            .constant("kStages", stages_)
+                            .constant("kKeyLoad", key_load_)
+                            .constant("kQueryInRegisters", query_in_registers_)
+                            .constant("kProducerRegisters", kRegisters[key_load_][warpgroups_].producer)
+                            .constant("kConsumerRegisters", kRegisters[key_load_][warpgroups_].consumer)
+                            .constant("kSharedBytes", shared_bytes()),
+                        queue_source(traits_)};
+    DerivedBlocks::add_source(sources, traits_);
+    return sources;
   }
 
   std::size_t workspace_size(const Operation& operation) const override {
     const Problem& problem = as_problem(operation);
-    return schedule_for(problem) == kQueued ? queue_bytes(problem, tile_) : 0;
+    return DerivedBlocks(problem).bytes() + (schedule_for(problem) == kQueued ? queue_bytes(problem, tile_) : 0);
   }
 
   void launch(const Operation& operation, std::span<const Kernel> kernels, void* workspace,
@@ -88,14 +95,16 @@ class HopperLauncher final : public Launcher {
       return key_load_ == device::kLoadByThreads ? device::TensorMap{}
                                                  : map(tensor, std::gcd(traits_.page_size, tile_.keys) / sharers);
     };
-    const device::HopperArguments arguments{
-        .q_map = map(problem.q, 64),
-        .k_map = key_map(problem.k),
-        .v_map = key_map(problem.v),
-        .forward = forward_arguments(problem, gpu_, schedule == kQueued ? workspace : nullptr),
-        .q_batched = problem.queries.packed ? 0 : 1,
-        .kv_batched = problem.keys.packed ? 0 : 1};
-    if (schedule == kQueued) prepare_queue(kernels[1], problem, tile_, workspace, stream);
+    const DerivedBlocks blocks(problem);
+    void* queue = schedule == kQueued ? static_cast<std::byte*>(workspace) + blocks.bytes() : nullptr;
+    device::HopperArguments arguments{.q_map = map(problem.q, 64),
+                                      .k_map = key_map(problem.k),
+                                      .v_map = key_map(problem.v),
+                                      .forward = forward_arguments(problem, gpu_, queue),
+                                      .q_batched = problem.queries.packed ? 0 : 1,
+                                      .kv_batched = problem.keys.packed ? 0 : 1};
+    arguments.forward.block_mask = blocks.prepare(kernels, workspace, stream);
+    if (schedule == kQueued) prepare_queue(kernels[1], problem, tile_, queue, stream);
     const auto workers = std::min<std::int64_t>(tiles(problem, sharers), gpu_.multiprocessors / sharers);
     kernels[0].launch({static_cast<int>(workers) * sharers, 128 * (warpgroups_ + 1), shared_bytes(), sharers},
                       arguments, stream);
@@ -103,14 +112,15 @@ class HopperLauncher final : public Launcher {
 
  private:
   std::int64_t tiles(const Problem& problem, int sharers) const {
-    return tile_count(problem, {tile_.rows * sharers, tile_.keys, tile_.slice_channels});
+    return tile_count(problem, {tile_.rows * sharers, tile_.keys, tile_.slice_channels, tile_.slices});
   }
 
   Schedule schedule_for(const Problem& problem) const {
     if (schedule_ != kAutomatic) return schedule_;
     if (traits_.ragged) return kQueued;
     const std::int64_t rounds = divide_up(tiles(problem, 1), gpu_.multiprocessors);
-    if (traits_.has_left_window || traits_.has_right_window) return rounds > 2 ? kQueued : kFixed;
+    if (traits_.has_left_window || traits_.has_right_window || traits_.follows_blocks())
+      return rounds > 2 ? kQueued : kFixed;
     return rounds > 1 && divide_up(tiles(problem, 2), gpu_.multiprocessors / 2) == rounds ? kPaired : kFixed;
   }
 
@@ -122,7 +132,9 @@ class HopperLauncher final : public Launcher {
   /// What a thread has left after the scores, the weights, the result, a block of bias and mask, and bookkeeping.
   int spare_registers() const {
     const int bias = traits_.has_bias ? tile_.keys * size_of(traits_.bias_type) / 8 + 8 : 0;
-    const int mask = traits_.has_mask ? tile_.keys / 4 + 8 : 0;
+    const int masks = (traits_.has_mask ? 1 : 0) + (traits_.dropout == device::kGiven ? 1 : 0);
+    const int rules = traits_.score_mod || traits_.mask_mod || traits_.dropout == device::kDrawn ? 16 : 0;
+    const int mask = std::max(masks * (tile_.keys / 4 + 8), rules);
     return kRegisters[key_load_][warpgroups_].consumer - tile_.keys * 3 / 4 - tile_.slice_channels / 2 - bias - mask -
            32;
   }

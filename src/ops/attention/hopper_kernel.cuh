@@ -93,13 +93,16 @@ class HopperConsumer : HopperLayout<Config> {
   /// Leaves the block's weights in `scores_`. `kPending` products started later may still be running.
   template <int kPending>
   WL_DEVICE void finish_scores() {
-    strip_.fetch(args_, first_key_);
+    const KeyStep step = Config::kHasBlockMask ? shared_.steps[k_cursor_.stage()] : KeyStep{first_key_, kPartial};
+    strip_.fetch(args_, step);
     finish_products<kPending>(scores_);
+    if constexpr (Config::kHasBlockMask) __syncwarp();
     k_cursor_.release(shared_.k_pipeline, ptx::cluster_size());
     --blocks_left_;
     if (!Config::kQueryInRegisters && blocks_left_ == 0) q_cursor_.release(q_pipeline());
-    strip_.apply(scores_, args_, first_key_);
+    strip_.apply(scores_, args_, step);
     softmax_.template update<false>(scores_, args_.scalars.log2_unit, shrink_);
+    strip_.drop(scores_, args_, step.first_key);
     first_key_ -= kKeys;
   }
 

@@ -2,7 +2,7 @@
 
 #include "device/pipeline.cuh"
 #include "device/tile.cuh"
-#include "ops/attention/work.cuh"
+#include "ops/attention/block_walk.cuh"
 
 namespace warploom::device {
 
@@ -25,6 +25,7 @@ struct HopperLayout {
     Work work[kWorkSlots];  ///< Announced together with Q. One with no key blocks ends the kernel.
     Pipeline<1> q_pipelines[kWarpgroups];
     Pipeline<kStages> k_pipeline, v_pipeline;
+    KeyStep steps[kStages];  ///< Announced together with K, under a block mask.
     ptx::Barrier ragged_values;
     u32 next_tiles[2];  ///< From the first loading warp to the others.
   };

@@ -55,6 +55,11 @@ class BoxLoader {
  public:
   explicit WL_DEVICE BoxLoader(const RingWriter<Config, kValues>& ring) : ring_(ring) {}
 
+  WL_DEVICE void describe_next(KeyStep step) {
+    ring_.wait_until_empty();
+    if (ptx::elect_one()) ring_.shared.steps[ring_.cursor.stage()] = step;
+  }
+
   WL_DEVICE void load(const KeyBlock& block, bool wanted = true) {
     if (!wanted) return;
     // The table is read before the wait, which hides its latency.

@@ -30,6 +30,8 @@ class HopperProducer : HopperLayout<Config> {
     for (u32 tile = blockIdx.x / sharers; tile < tiles; tile = next_tile(++round)) {
       Work work = order[tile];
       work.first_row += ptx::cluster_rank() * kRows;
+      BlockWalk<Config> walk(args_.forward, work);
+      work.key_blocks = max(walk.count(), 1);
       if (leads_ && ptx::elect_one()) shared_.work[round % Layout::kWorkSlots] = work;
       const Sequence& sequence = work.sequence;
       const ptx::BoxOrigin queries{0, sequence.query_start + work.first_row, work.head,
@@ -40,8 +42,10 @@ class HopperProducer : HopperLayout<Config> {
       const int first_wanted = first_wanted_key<Config>(args_.forward, work);
       const int key_head = work.head / args_.forward.key_group, value_head = work.head / args_.forward.value_group;
       WL_NO_UNROLL for (int done = 0; done < work.key_blocks; ++done) {
-        const int first_key = (work.last_key_block - done) * kKeys, row = sequence.key_start + first_key;
+        const KeyStep step = walk.next();
+        const int first_key = step.first_key, row = sequence.key_start + first_key;
         const KeyRange wanted{first_wanted - first_key, sequence.keys - first_key};
+        if constexpr (Config::kHasBlockMask) keys_.describe_next(step);
         keys_.load({{0, row, key_head, volume}, wanted});
         values_.load(due_values, round > 0 || done > 0);
         if (done == 0 && leads_) load_queries(queries);

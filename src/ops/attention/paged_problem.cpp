@@ -14,6 +14,8 @@ AttentionOptions shared_options(const PagedAttentionOptions& options) {
           .softcap = options.softcap,
           .alibi_slopes = options.alibi_slopes,
           .sinks = options.sinks,
+          .score_mod = options.score_mod,
+          .mask_mod = options.mask_mod,
           .q_lengths = options.q_lengths,
           .cu_seqlens_q = options.cu_seqlens_q,
           .lse = options.lse,

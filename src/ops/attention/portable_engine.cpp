@@ -1,4 +1,5 @@
 #include "core/arithmetic.hpp"
+#include "ops/attention/block_mask.hpp"
 #include "ops/attention/forward_launch.hpp"
 
 namespace warploom::attention_ops {
@@ -8,10 +9,11 @@ class PortableLauncher final : public Launcher {
  public:
   PortableLauncher(const Traits& traits, GpuInfo gpu, Knobs& knobs) : traits_(traits), gpu_(std::move(gpu)) {
     const bool wide_type = traits.element == f32;
-    tile_.slice_channels = slice_channels(traits, wide_type ? 128 : 256);
+    tile_.slice_values(traits, wide_type ? 128 : 256);
     // A second strip halves the traffic from shared memory, if its accumulators fit the registers. For Blackwell
     // the compiler needs a few more than there are.
-    const bool roomy = !wide_type && tile_.slice_channels <= 128 && !traits.has_bias && !traits.has_mask;
+    const bool roomy = !wide_type && tile_.slice_channels <= 128 && !traits.has_bias && !traits.has_mask &&
+                       traits.dropout == device::kNoDropout && !traits.score_mod && !traits.mask_mod;
     strips_ = knobs.choose("strips", roomy && traits.key_channels <= 128 && gpu_.architecture < 100 ? 2 : 1, 1, 2);
     warps_ = 4;
     tile_.keys = wide_type || strips_ * tile_.slice_channels > 192 ? 32 : 64;
@@ -21,6 +23,7 @@ class PortableLauncher final : public Launcher {
     warps_ = knobs.choose("warps", warps_, 1, 8);
     tile_.keys = knobs.choose("block_keys", tile_.keys, 16, 128, 16);
     tile_.rows = 16 * strips_ * warps_;
+    tile_.require_fit_to_blocks(traits, knobs);
     knobs.require(shared_bytes() <= gpu_.shared_bytes_per_block, "its tiles exceed shared memory");
   }
 
@@ -31,19 +34,25 @@ class PortableLauncher final : public Launcher {
                             .constant("kAlignedQueries", traits_.aligned_queries)
                             .constant("kSharedBytes", shared_bytes())};
     if (traits_.ragged) sources.push_back(queue_source(traits_));
+    DerivedBlocks::add_source(sources, traits_);
     return sources;
   }
 
   std::size_t workspace_size(const Operation& operation) const override {
-    return traits_.ragged ? queue_bytes(as_problem(operation), tile_) : 0;
+    const Problem& problem = as_problem(operation);
+    return DerivedBlocks(problem).bytes() + (traits_.ragged ? queue_bytes(problem, tile_) : 0);
   }
 
   void launch(const Operation& operation, std::span<const Kernel> kernels, void* workspace,
               cuda::Stream stream) const override {
     const Problem& problem = as_problem(operation);
-    if (traits_.ragged) prepare_queue(kernels[1], problem, tile_, workspace, stream);
+    const DerivedBlocks blocks(problem);
+    device::ForwardArguments arguments =
+        forward_arguments(problem, gpu_, static_cast<std::byte*>(workspace) + blocks.bytes());
+    arguments.block_mask = blocks.prepare(kernels, workspace, stream);
+    if (traits_.ragged) prepare_queue(kernels[1], problem, tile_, arguments.queue, stream);
     const LaunchShape shape{static_cast<int>(tile_count(problem, tile_)), 32 * warps_, shared_bytes()};
-    kernels[0].launch(shape, forward_arguments(problem, gpu_, workspace), stream);
+    kernels[0].launch(shape, arguments, stream);
   }
 
  private:

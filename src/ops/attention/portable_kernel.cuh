@@ -46,7 +46,10 @@ struct PortableForward {
     start_tile_copy<kThreads, Config::kAlignedQueries>(
         shared.q, {row_address<T>(args.q, sequence, work.head, work.first_row), args.q.row, args.q.column,
                    sequence.queries - work.first_row, Config::kKeyChannels});
-    start_key_copy(work.last_key_block * kKeys);
+    BlockWalk<Config> walk(args, work);
+    const int steps = max(walk.count(), 1);
+    KeyStep next = walk.next();
+    start_key_copy(next.first_key);
 
     const int warp_row = warp_index() * 16 * kStrips;
     ScoreStrip<Config> strips[kStrips];
@@ -56,24 +59,26 @@ struct PortableForward {
     WL_UNROLL for (int i = 0; i < kStrips; ++i) result[i].clear();
 
     // K and V have one buffer each. V arrives under the first product, and the next K under the second.
-    WL_NO_UNROLL for (int done = 0; done < work.key_blocks; ++done) {
-      const int first_key = (work.last_key_block - done) * kKeys;
+    WL_NO_UNROLL for (int done = 0; done < steps; ++done) {
+      const KeyStep step = next;
+      next = walk.next();
       ptx::wait_for_copies<0>();
       __syncthreads();  // K is whole, and every warp has left V.
-      start_copy(shared.v, args.cache.values, args.value_group, first_key, work.first_channel,
+      start_copy(shared.v, args.cache.values, args.value_group, step.first_key, work.first_channel,
                  slice_width<Config>(work.first_channel));
-      WL_UNROLL for (int i = 0; i < kStrips; ++i) strips[i].fetch(args, first_key);
+      WL_UNROLL for (int i = 0; i < kStrips; ++i) strips[i].fetch(args, step);
       Accumulator<kKeys> scores[kStrips];
       WL_UNROLL for (int i = 0; i < kStrips; ++i) scores[i].clear();
       multiply_transposed(scores, shared.q, warp_row, shared.k);
 
       ptx::wait_for_copies<0>();
       __syncthreads();  // V is whole, and every warp has left K.
-      if (done + 1 < work.key_blocks) start_key_copy(first_key - kKeys);
+      if (done + 1 < steps) start_key_copy(next.first_key);
       WL_UNROLL for (int i = 0; i < kStrips; ++i) {
         float shrink[2];
-        strips[i].apply(scores[i], args, first_key);
+        strips[i].apply(scores[i], args, step);
         softmax[i].template update<kSame<T, float>>(scores[i], args.scalars.log2_unit, shrink);
+        strips[i].drop(scores[i], args, step.first_key);
         result[i].scale_rows(shrink);
       }
       multiply(result, scores, shared.v);

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "core/checker.hpp"
+#include "core/arithmetic.hpp"
 #include "ops/attention/arguments.cuh"
 #include "runtime/kernel_views.hpp"
 #include "runtime/tensor_map.hpp"
@@ -45,10 +45,12 @@ Lengths check_lengths(const Checker& check, const Tensor& tensor, int batch, con
 }
 
 /// A packed side has no length of its own, so a bias or a mask sets how long its sequences may be.
-Tensor broadcast_to_scores(const Checker& check, const char* name, const Tensor& tensor, Problem& problem) {
+Tensor broadcast_to_scores(const Checker& check, const char* name, const Tensor& tensor, Problem& problem,
+                           int block = 1) {
   const auto extent = [&](Lengths& side, int axis) {
-    if (!side.packed || tensor.rank() < -axis || tensor.size(axis) == 1) return std::int64_t{side.capacity};
-    side.longest = static_cast<int>(std::min<std::int64_t>(side.longest, tensor.size(axis)));
+    if (!side.packed || tensor.rank() < -axis || tensor.size(axis) == 1)
+      return divide_up<std::int64_t>(side.capacity, block);
+    side.longest = static_cast<int>(std::min<std::int64_t>(side.longest, tensor.size(axis) * block));
     return tensor.size(axis);
   };
   return check.broadcast(name, tensor,
@@ -96,6 +98,33 @@ void check_score_options(const Checker& check, const AttentionOptions& options, 
   }
 }
 
+void check_rules(const Checker& check, const AttentionOptions& options, Problem& problem) {
+  if (options.score_mod) add_tables(check, "score_mod", *options.score_mod, problem.tables);
+  if (options.mask_mod) add_tables(check, "mask_mod", *options.mask_mod, problem.tables);
+  if (!options.block_mask) return;
+  check.input("block_mask", *options.block_mask, {u8, boolean});
+  problem.block_mask = broadcast_to_scores(check, "block_mask", *options.block_mask, problem, kMaskBlock);
+}
+
+void check_dropout(const Checker& check, const AttentionOptions& options, Problem& problem) {
+  problem.dropout = options.dropout;
+  if (!(options.dropout >= 0 && options.dropout <= 1)) check.refuse("dropout is {}; expected 0 to 1", options.dropout);
+  if (options.dropout_mask) {
+    if (options.dropout_seed) check.refuse("dropout_seed and dropout_mask are both given; expected one of them");
+    check.input("dropout_mask", *options.dropout_mask, {boolean});
+    problem.dropout_mask = broadcast_to_scores(check, "dropout_mask", *options.dropout_mask, problem);
+    problem.traits.dropout = device::kGiven;
+  } else if (options.dropout > 0) {
+    if (!options.dropout_seed)
+      check.refuse("dropout is {}; expected a dropout_seed or a dropout_mask with it", options.dropout);
+    check.input("dropout_seed", *options.dropout_seed, {i64});
+    if (options.dropout_seed->element_count() != 1)
+      check.expected("dropout_seed", *options.dropout_seed, "one element");
+    problem.dropout_seed = options.dropout_seed;
+    problem.traits.dropout = device::kDrawn;
+  }
+}
+
 void check_outputs(const Checker& check, const Tensor& out, const Tensor& q, const AttentionOptions& options,
                    Problem& problem) {
   const AttentionShapes shapes = result_shapes(q, problem.traits.value_channels);
@@ -120,7 +149,10 @@ void check_outputs(const Checker& check, const Tensor& out, const Tensor& q, con
                        {"bias", given(options.bias)},
                        {"mask", given(options.mask)},
                        {"alibi_slopes", given(options.alibi_slopes)},
-                       {"sinks", given(options.sinks)}});
+                       {"sinks", given(options.sinks)},
+                       {"block_mask", given(options.block_mask)},
+                       {"dropout_mask", given(options.dropout_mask)}});
+  for (const Tensor& table : problem.tables) check.outputs_apart({{"out", &out}}, {{"a rule's tensor", &table}});
 }
 
 void set_traits(Traits& traits, const Problem& p, const AttentionOptions& options) {
@@ -146,13 +178,16 @@ void set_traits(Traits& traits, const Problem& p, const AttentionOptions& option
   traits.chunked_output = size_of(p.out.dtype()) == 2 && p.out.size(3) % 8 == 0 && has_aligned_rows(p.out, 16);
   traits.equal_groups = p.k.size(2) == p.v.size(2);
   traits.batch_invariant = options.batch_invariant;
+  traits.has_block_mask = p.block_mask.has_value();
+  traits.score_mod = RuleId(options.score_mod);
+  traits.mask_mod = RuleId(options.mask_mod);
 }
 
 }  // namespace
 
 Problem::Problem(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
-                 bool planning) {
-  const Checker check("attention", q.device(), planning);
+                 bool planning, const char* operation) {
+  const Checker check(operation, q.device(), planning);
   check_queries(check, q, options);
   check_keys(check, q, k, v, batch, options);
   this->k = with_batch_axis(k, 4);
@@ -183,6 +218,8 @@ void Problem::check_queries(const Checker& check, const Tensor& given, const Att
 void Problem::check_options(const Checker& check, const Tensor& given_out, const Tensor& given_q,
                             const AttentionOptions& options) {
   check_score_options(check, options, *this);
+  check_rules(check, options, *this);
+  check_dropout(check, options, *this);
   check_outputs(check, given_out, given_q, options, *this);
   set_traits(traits, *this, options);
 }
@@ -214,6 +251,18 @@ int Problem::size_class(const GpuInfo& /*gpu*/) const {
   return total(keys) > 2 * total(queries) ? kMixed : kLong;
 }
 
+void add_tables(const Checker& check, const char* name, const Rule& rule, std::vector<Tensor>& tables) {
+  for (const Tensor& table : rule.tensors()) {
+    check.input(name, table, {boolean, u8, i8, i32, i64, f16, bf16, f32, table.device().is_gpu() ? f32 : f64});
+    if (table.element_count() == 0 ||
+        std::ranges::any_of(table.shape(), [](std::int64_t size) { return size > INT32_MAX; }))
+      check.expected(name, table, "it to look up tensors with 1 to 2^31 - 1 places along each axis");
+    tables.push_back(table);
+  }
+  if (std::ssize(tables) > device::kMostTables)
+    check.refuse("the rules look up {} tensors; the limit is {}", tables.size(), device::kMostTables);
+}
+
 AttentionShapes result_shapes(const Tensor& q, std::int64_t value_channels) {
   AttentionShapes shapes{q.shape(), q.rank() == 3 ? Dims{q.size(1), q.size(0)} : Dims{q.size(0), q.size(2), q.size(1)},
                          q.dtype() == f64 ? f64 : f32};
@@ -232,6 +281,10 @@ std::string Problem::describe() const {
   note(traits.has_bias, "bias", name_of(traits.bias_type));
   note(traits.has_alibi, "ALiBi", name_of(traits.slope_type));
   note(traits.has_mask, "mask");
+  if (traits.score_mod) note(true, traits.score_mod->key, "score_mod");
+  if (traits.mask_mod) note(true, traits.mask_mod->key, "mask_mod");
+  note(traits.has_block_mask, "block mask");
+  note(traits.dropout != device::kNoDropout, traits.dropout == device::kDrawn ? "dropout" : "dropout mask");
   note(traits.has_sinks, "sinks", name_of(traits.sink_type));
   note(traits.has_statistics, "statistics");
   note(traits.ragged, traits.ragged_queries ? "query lengths on the device" : "lengths on the device");

@@ -1,8 +1,12 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 
+#include "core/checker.hpp"
+#include "ops/attention/arguments.cuh"
+#include "ops/attention/rules.hpp"
 #include "ops/kv_cache/cache_call.hpp"
 #include "plan/operation.hpp"
 #include "warploom/paged_attention.hpp"
@@ -25,9 +29,14 @@ struct Traits : cache_ops::CacheTraits {
   bool chunked_output = false;  ///< Rows of the output are whole, aligned 16-byte chunks of a 16-bit type.
   bool equal_groups = false;    ///< K and V have the same number of heads.
   bool appends = false, transforms_queries = false, batch_invariant = false;
-  bool ragged_queries = false;
+  bool ragged_queries = false, has_block_mask = false;
+  std::uint8_t dropout = device::kNoDropout;
+  std::array<bool, 2> unused{};  ///< In place of padding.
+  RuleId score_mod, mask_mod;
 
   bool paged() const { return page_size != 0; }
+  bool derives_blocks() const { return (has_mask || mask_mod) && !has_block_mask && !paged(); }
+  bool follows_blocks() const { return has_block_mask || derives_blocks(); }
 };
 
 /// Which kernels the query lengths favour.
@@ -53,7 +62,7 @@ struct TokenSteps {
 class Problem final : public Operation {
  public:
   Problem(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
-          bool planning = false);
+          bool planning = false, const char* operation = "attention");
   Problem(const Tensor& out, const Tensor& q, const KVCache& cache, const PageTable& page_table,
           const Tensor& kv_lengths, const PagedAttentionOptions& options, bool planning = false);
 
@@ -67,6 +76,12 @@ class Problem final : public Operation {
   std::optional<TuningSizes> tuning_sizes() const override;
   std::vector<Tensor> results() const override;
 
+  /// Out of 2^16.
+  std::uint32_t dropout_threshold() const {
+    return std::min(static_cast<std::uint32_t>(std::lround(dropout * 65536)), 65535U);
+  }
+  double dropout_scale() const { return dropout == 1 ? 0 : 1 / (1 - dropout); }
+
   /// The same call once its queries have been through `steps` into `rotated`, which has `rotated_query_bytes`.
   Problem with_rotated_queries(void* rotated) const;
   std::size_t rotated_query_bytes() const;
@@ -77,14 +92,17 @@ class Problem final : public Operation {
   Tensor k, v;                     ///< The same, or a cache's [page, slot, head, element].
   device::CacheArguments pools{};  ///< `k` and `v` as kernels take them.
   std::optional<TokenSteps> steps;
-  std::optional<Tensor> bias, mask;             ///< [batch, head, query, key]
+  std::optional<Tensor> bias, mask;                ///< [batch, head, query, key]
+  std::optional<Tensor> dropout_mask, block_mask;  ///< The same, or by blocks.
+  std::optional<Tensor> dropout_seed;
+  std::vector<Tensor> tables;                   ///< Those of `score_mod`, and then those of `mask_mod`.
   std::optional<Tensor> alibi_slopes, sinks;    ///< [batch, head]
   std::optional<Tensor> lse, row_max, row_sum;  ///< [batch, head, query]
   Lengths queries, keys;
   int batch = 0, heads = 0;
   int window_left = 0, window_right = 0;
   bool top_left = false;
-  double scale = 0, softcap = 0;
+  double scale = 0, softcap = 0, dropout = 0;
   int decode_up_to = 0;  ///< Set by the mixed engine; see `device::BatchLengths`.
   Traits traits;
 
@@ -94,6 +112,9 @@ class Problem final : public Operation {
   void check_options(const Checker& check, const Tensor& given_out, const Tensor& given_q,
                      const AttentionOptions& options);
 };
+
+/// Checks a rule's tensors, and appends them.
+void add_tables(const Checker& check, const char* name, const Rule& rule, std::vector<Tensor>& tables);
 
 AttentionShapes result_shapes(const Tensor& q, std::int64_t value_channels);
 

@@ -1,41 +1,16 @@
 // Attention on the CPU, a row at a time, in double.
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <cmath>
-#include <limits>
 #include <vector>
 
 #include "core/elements.hpp"
 #include "core/hadamard.hpp"
-#include "expr/program.hpp"
-#include "ops/attention/score_rule.hpp"
+#include "ops/attention/reference.hpp"
 #include "runtime/gpu.hpp"
 
 namespace warploom::attention_ops {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity(), kNaN = std::numeric_limits<double>::quiet_NaN();
-
-/// One sequence's place along one side.
-struct Span {
-  std::int64_t start = 0, reserved = 0, length = 0;
-  bool ordered = true, valid = true;
-};
-
-Span span_of(const Lengths& side, int batch) {
-  Span span{.reserved = side.capacity};
-  if (side.offsets) {
-    const auto begin = static_cast<std::int64_t>(get(*side.offsets, batch));
-    const auto end = static_cast<std::int64_t>(get(*side.offsets, batch + 1));
-    span.start = side.packed ? begin : 0;
-    span.reserved = end - begin;
-    span.ordered = begin >= 0 && begin <= end && span.start + span.reserved <= side.capacity;
-  }
-  span.length = side.lengths ? static_cast<std::int64_t>(get(*side.lengths, batch)) : span.reserved;
-  span.valid = span.ordered && span.length >= 0 && span.length <= std::min<std::int64_t>(span.reserved, side.longest);
-  return span;
-}
 
 struct Row {
   std::vector<double> values;
@@ -58,17 +33,7 @@ void fill_rows(const Problem& p, int batch, std::int64_t begin, std::int64_t end
   if (broken) std::atomic_ref(*index_error_flag(cpu)) = 1;
 }
 
-/// One head of one sequence as a row-major matrix.
-std::vector<double> widen(const Tensor& tensor, int batch, int head, const Span& span) {
-  const std::int64_t channels = tensor.size(3);
-  std::vector<double> matrix(span.length * channels);
-  for (std::int64_t i = 0; i < std::ssize(matrix); ++i) {
-    matrix[i] = get(tensor, batch, span.start + i / channels, head, i % channels);
-  }
-  return matrix;
-}
-
-/// The same from a cache, as it is stored. Keys before `first` are not read.
+/// One head of one sequence from a cache, as it is stored. Keys before `first` are not read.
 std::vector<double> widen_cached(const Problem& p, const device::Pool& pool, int channels, int batch, int head,
                                  std::int64_t first, std::int64_t length) {
   const int page_size = p.traits.page_size;
@@ -85,28 +50,20 @@ std::vector<double> widen_cached(const Problem& p, const device::Pool& pool, int
   return matrix;
 }
 
-void attend_head(const Problem& p, int batch, int head, const Span& queries, const Span& keys,
-                 const std::vector<double>& k, const std::vector<double>& v, ExprProgram rule) {
-  const std::int64_t depth = p.traits.key_channels, width = p.traits.value_channels;
+void attend_head(const Problem& p, int batch, int head, const Span& queries, const std::vector<double>& k,
+                 const std::vector<double>& v, HeadScores rule) {
+  const std::int64_t width = p.traits.value_channels;
   const std::vector<double> q = widen(p.q, batch, head, queries);
-  const double slope = p.alibi_slopes ? get(*p.alibi_slopes, batch, head) : 0;
-  const double sink = p.sinks ? get(*p.sinks, 0, head) : -kInfinity, unit = score_unit(p);
+  const double sink = p.sinks ? get(*p.sinks, 0, head) : -kInfinity;
+  rule.select(batch, head, q, k);
 
 #pragma omp parallel for schedule(dynamic, 8) firstprivate(rule) if (queries.length > 8)
   for (std::int64_t i = 0; i < queries.length; ++i) {
-    const std::int64_t diagonal = i + (p.top_left ? 0 : keys.length - queries.length);
-    const std::int64_t begin = std::max<std::int64_t>(diagonal - p.window_left, 0);
-    const std::int64_t end = std::max(std::min(diagonal + p.window_right + 1, keys.length), begin);
-    std::vector<double> scores(end - begin, -kInfinity);
+    const auto [begin, end] = rule.keys_of(i);
+    std::vector<double> scores(end - begin);
     Row row{std::vector<double>(width), sink, 0};
     for (std::int64_t j = begin; j < end; ++j) {
-      if (p.mask && get(*p.mask, batch, head, i, j) == 0) continue;
-      double dot = 0;
-#pragma omp simd reduction(+ : dot)
-      for (std::int64_t c = 0; c < depth; ++c) dot += q[i * depth + c] * k[j * depth + c];
-      const double bias = p.bias ? get(*p.bias, batch, head, i, j) : 0, distance = static_cast<double>(j - diagonal);
-      scores[j - begin] =
-          unit * rule.evaluate(std::array{dot, p.scale, p.softcap, p.scale / p.softcap, bias, slope, distance});
+      scores[j - begin] = rule.score(i, j);
       row.maximum = std::max(row.maximum, scores[j - begin]);
     }
     if (sink != -kInfinity) row.sum = std::exp(sink - row.maximum);
@@ -114,8 +71,9 @@ void attend_head(const Problem& p, int batch, int head, const Span& queries, con
       if (scores[j - begin] == -kInfinity) continue;
       const double weight = std::exp(scores[j - begin] - row.maximum);
       row.sum += weight;
+      const double kept = weight * rule.dropout_factor(i, j);
 #pragma omp simd
-      for (std::int64_t c = 0; c < width; ++c) row.values[c] += weight * v[j * width + c];
+      for (std::int64_t c = 0; c < width; ++c) row.values[c] += kept * v[j * width + c];
     }
     for (double& value : row.values) value = row.sum == 0 ? 0 : value / row.sum;
     if (p.traits.format == CacheFormat::int4) spread_outliers(row.values);
@@ -123,7 +81,7 @@ void attend_head(const Problem& p, int batch, int head, const Span& queries, con
   }
 }
 
-void attend_sequence(const Problem& p, int batch, const Span& queries, const Span& keys, const ExprProgram& rule) {
+void attend_sequence(const Problem& p, int batch, const Span& queries, const Span& keys, const HeadScores& rule) {
   const std::int64_t first_key =
       std::max<std::int64_t>((p.top_left ? 0 : keys.length - queries.length) - p.window_left, 0);
   std::vector<double> k, v;
@@ -137,7 +95,7 @@ void attend_sequence(const Problem& p, int batch, const Span& queries, const Spa
     };
     refresh(k, p.k, p.pools.keys, p.traits.key_channels);
     refresh(v, p.v, p.pools.values, p.traits.value_channels);
-    attend_head(p, batch, head, queries, keys, k, v, rule);
+    attend_head(p, batch, head, queries, k, v, rule);
   }
 }
 
@@ -150,9 +108,7 @@ void attend_batch(const Problem& p) {
     fill_rows(p, 0, 0, span_of(p.queries, 0).start, false);
     fill_rows(p, 0, last.start + last.reserved, p.queries.capacity, false);
   }
-  const std::array<std::string, 7> variables{"dot",  "scale", "softcap", "scale_over_softcap",
-                                             "bias", "slope", "distance"};
-  const ExprProgram rule(score_body(p.traits), variables);
+  const HeadScores rule(p);
   for (int entry = 0; entry < p.batch; ++entry) {
     const Span queries = span_of(p.queries, entry), keys = span_of(p.keys, entry);
     const bool skipped = p.traits.paged() && keys.length == 0;

@@ -40,6 +40,7 @@ WL_DEVICE float finish_row(const ForwardArguments& args, const Sequence& sequenc
     store(args.row_max, maximum);
     store(args.row_sum, sum);
   }
+  if constexpr (Config::kDropout != kNoDropout) shrink *= args.dropout.scale;
   return sum == 0 ? 0 : shrink * ptx::reciprocal(sum);
 }
 

@@ -12,7 +12,7 @@ struct alignas(16) Work {
   int head;
   int first_channel;               ///< Of V and the output, when they are too wide for one pass.
   int first_row;                   ///< Within the sequence.
-  int last_key_block, key_blocks;  ///< Visited from the last down. Every tile has at least one.
+  int last_key_block, key_blocks;  ///< Visited from the last down. Forward, every tile has at least one.
 };
 
 /// No row of the tile sees an earlier key, whose page may be gone.
@@ -29,8 +29,8 @@ WL_DEVICE int slice_width(int first_channel) {
 }
 
 /// Numbers the tiles. Within a section of heads whose keys and values fit L2 together, the last rows come first: under
-/// a causal mask they are the longest, which leaves the short ones to even out the end.
-template <class Config>
+/// a causal mask they are the longest, which leaves the short ones to even out the end. Transposed, the first rows are.
+template <class Config, int kFewestBlocks = 1>
 class TileOrder {
  public:
   WL_DEVICE TileOrder(const ForwardArguments& args, int tile_rows) : args_(args), tile_rows_(tile_rows) {}
@@ -62,19 +62,20 @@ class TileOrder {
     if constexpr (!Config::kRagged) work.sequence.batch = static_cast<int>(column / passes());
     work.head = static_cast<int>(column % passes() / kSlices);
     work.first_channel = static_cast<int>(column % kSlices) * Config::kSliceChannels;
-    work.first_row = static_cast<int>(within / section_width) * tile_rows_;
+    const u32 rank = within / section_width;
+    work.first_row = static_cast<int>(Config::kTransposed ? blocks - 1 - rank : rank) * tile_rows_;
 
     const int last_row = min(work.first_row + tile_rows_, work.sequence.queries) - 1;
     const int begin = visible_keys(args_, work.sequence, work.first_row).begin,
               end = visible_keys(args_, work.sequence, last_row).end;
     const bool blind = last_row < work.first_row || end <= begin;
     work.last_key_block = blind ? 0 : (end - 1) / Config::kBlockKeys;
-    work.key_blocks = blind ? 1 : work.last_key_block + 1 - begin / Config::kBlockKeys;
+    work.key_blocks = blind ? kFewestBlocks : work.last_key_block + 1 - begin / Config::kBlockKeys;
     return work;
   }
 
  private:
-  static constexpr u32 kSlices = divide_up(Config::kValueChannels, Config::kSliceChannels);
+  static constexpr u32 kSlices = Config::kSlices;
   /// How many tiles each block of rows has.
   WL_DEVICE u32 passes() const { return args_.heads * kSlices; }
 

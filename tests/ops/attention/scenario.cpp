@@ -41,6 +41,16 @@ AttentionCall::AttentionCall(const Scenario& scenario) : scenario(scenario) {
                                    s.score_layout));
   if (s.mask)
     buffers.emplace("mask", Buffer(boolean, *s.mask, s.mask_values ? s.mask_values : mostly_true, s.score_layout));
+  if (s.dropout_mask) {
+    buffers.emplace("dropout_mask", Buffer(boolean, *s.dropout_mask, mostly_true, s.score_layout));
+  } else if (s.options.dropout > 0) {
+    buffers.emplace("dropout_seed", Buffer(i64, {1}, [&](const Dims& /*index*/) { return 0x1p40 * s.seed + 12345; }));
+  }
+  if (s.block_mask)
+    buffers.emplace("block_mask",
+                    Buffer(u8, *s.block_mask, [&](const Dims& /*index*/) { return random.between(0, 2); }));
+  for (const Scenario::Table& table : s.tables)
+    tables.emplace_back(table.dtype, table.shape, table.values ? table.values : normal);
   if (s.alibi)
     buffers.emplace("alibi_slopes", Buffer(f32, {s.heads}, [](const Dims& at) { return std::exp2(-3 - at[0] % 6); }));
   if (s.sinks)
@@ -68,6 +78,9 @@ AttentionOptions AttentionCall::options(Side side) {
   AttentionOptions all = scenario.options;
   for (const auto& [name, option] : std::map<const char*, std::optional<Tensor>*>{{"bias", &all.bias},
                                                                                   {"mask", &all.mask},
+                                                                                  {"block_mask", &all.block_mask},
+                                                                                  {"dropout_seed", &all.dropout_seed},
+                                                                                  {"dropout_mask", &all.dropout_mask},
                                                                                   {"alibi_slopes", &all.alibi_slopes},
                                                                                   {"sinks", &all.sinks},
                                                                                   {"q_lengths", &all.q_lengths},
@@ -79,6 +92,10 @@ AttentionOptions AttentionCall::options(Side side) {
                                                                                   {"row_sum", &all.row_sum}}) {
     if (buffers.contains(name)) *option = tensor(name, side);
   }
+  std::vector<Tensor> views;
+  views.reserve(tables.size());
+  for (Buffer& table : tables) views.push_back(table.on(side));
+  if (scenario.rules) scenario.rules(all, views);
   return all;
 }
 

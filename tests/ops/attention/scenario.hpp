@@ -13,6 +13,16 @@ struct Scenario {
   std::optional<Dims> bias{}, mask{};
   bool float32_bias = false, alibi = false, sinks = false, statistics = false;
 
+  std::optional<Dims> dropout_mask{}, block_mask{};
+  /// Sets the rules in the options. It may look up the tensors of `tables`, which are given to it in order.
+  std::function<void(AttentionOptions&, std::span<const Tensor>)> rules{};
+  struct Table {
+    DType dtype;
+    Dims shape;
+    Buffer::Filler values{};
+  };
+  std::vector<Table> tables{};
+
   /// Lengths for each sequence. What lies past them is NaN. A packed side ignores `queries` or `keys`.
   std::vector<int> query_lengths{}, key_lengths{};
   bool packed_queries = false, packed_keys = false;
@@ -42,11 +52,31 @@ class AttentionCall {
   /// Replaces lengths or offsets with any values.
   void set_indices(const char* name, const std::vector<int>& values);
 
+  std::vector<Buffer> tables;
+
  private:
   void add_side(const char* lengths_name, const char* offsets_name, const std::vector<int>& lengths, bool packed);
 };
 
 testing::AssertionResult is_right(const Scenario& scenario, const std::string& engine);
+
+/// Rules that read every argument, and tables by a pair of indices, by none, and by the key.
+void learned_rules(AttentionOptions& options, std::span<const Tensor> tables);
+std::vector<Scenario::Table> learned_tables(int keys);
+
+/// One set of options, which is few kernels, and many shapes for it.
+class RandomScenarios {
+ public:
+  explicit RandomScenarios(int seed);
+  const Scenario& next();
+
+  std::string engine;
+
+ private:
+  Random random_;
+  Scenario scenario_;
+  bool window_ = false, softcap_ = false, bias_ = false, mask_ = false, ragged_ = false;
+};
 
 /// Runs each test once for each engine, and skips those that this GPU lacks.
 class EachEngine : public testing::TestWithParam<std::string> {

@@ -38,9 +38,9 @@ Action wait_for_chunks(Statement& s) {
 /// Like a bulk copy, the lane's copies so far land only once someone waits for the barrier.
 Action hold_barrier_for_chunks(Statement& s) {
   s.ignore({"shared::cta", "b64"});
-  return per_lane([address = s.operands.at(0)](Warp& w, int lane) {
+  return per_lane([counted = s.take("noinc"), address = s.operands.at(0)](Warp& w, int lane) {
     Mbarrier& barrier = w.block->mbarrier(w.address(address, lane));
-    ++barrier.pending;
+    if (!counted) ++barrier.pending;
     w.block->cluster->copies.push_back({&barrier, [&w, &barrier, started = w.copies.added()] {
                                           w.copies.finish_first(started);
                                           w.announce_writes();
@@ -111,6 +111,20 @@ Action store_box(Statement& s) {
   });
 }
 
+Action add_floats(Statement& s) {
+  require(s.take("global") && s.take("shared::cta") && s.take("bulk_group") && s.take("add") && s.take("f32"),
+          "only sums of floats are simulated");
+  return per_lane([operands = s.operands](Warp& w, int lane) {
+    const auto source = static_cast<u32>(w.address(operands[1], lane)),
+               bytes = static_cast<u32>(w[operands[2].registers[0]][lane]);
+    auto* sums = reinterpret_cast<float*>(w.global(w.address(operands[0], lane), bytes, 16));
+    w.stores.add(w.stores.open_group(), [=, &w] {
+      for (u32 at = 0; at < bytes; at += 4)
+        sums[at / 4] += *reinterpret_cast<const float*>(w.read_shared(source + at, 4, Proxy::async));
+    });
+  });
+}
+
 Action commit_stores(Statement& s) {
   return whole_warp(s, [](Warp& w) { w.stores.commit(); });
 }
@@ -151,6 +165,7 @@ const InstructionFamily kFamily{
     {"cp.async.wait_group", wait_for_chunks},
     {"cp.async.bulk", copy_bytes},
     {"cp.async.bulk.tensor", copy_box},
+    {"cp.reduce.async.bulk", add_floats},
     {"cp.async.bulk.commit_group", commit_stores},
     {"cp.async.bulk.wait_group", wait_for_stores},
     {"cp.async.bulk.prefetch", prefetch},

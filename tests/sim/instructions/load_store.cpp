@@ -61,13 +61,14 @@ Action transfer(Statement& s) {
 
 Action atomic(Statement& s) {
   ignore_ordering(s);
-  const bool wraps = s.take_one({"add", "inc"}) == "inc";
+  const std::string_view mode = s.take_one({"add", "inc", "max"});
   return per_lane([=, space = take_space(s), type = s.take_type(), d = s.reg(0), address = s.operands.at(1),
                    b = s.reg(2)](Warp& w, int lane) {
     u64 old = 0;
     std::memcpy(&old, locate(w, lane, space, w.address(address, lane), type.bytes(), false), type.bytes());
     const u64 operand = type.truncate(w[b][lane]);
-    const u64 updated = wraps               ? (old >= operand ? 0 : old + 1)
+    const u64 updated = mode == "inc"       ? (old >= operand ? 0 : old + 1)
+                        : mode == "max"     ? std::max(old, operand)
                         : type.is_integer() ? old + operand
                                             : type.encode(type.decode(old) + type.decode(operand));
     std::memcpy(locate(w, lane, space, w.address(address, lane), type.bytes(), true), &updated, type.bytes());

@@ -1,0 +1,66 @@
+#pragma once
+
+#include "expr/node.hpp"
+#include "ops/attention/backward/arguments.cuh"
+#include "ops/attention/problem.hpp"
+#include "plan/engine.hpp"
+#include "warploom/attention_backward.hpp"
+
+namespace warploom::attention_ops {
+
+struct BackwardTraits {
+  Traits forward;
+  std::uint16_t targets = 0;  ///< A bit for each tensor of the score rule whose gradient is wanted.
+  bool stores_bias = false;   ///< Each element of the bias belongs to one score.
+  bool deterministic = false, has_groups = false;
+  bool aligned_inputs = false, mappable_inputs = false;
+  bool chunked_gradients = false;  ///< As `chunked_output`, which here covers the output's gradient too.
+};
+
+/// A checked call of `attention_backward`. Its tensors gain axes as those of `Problem` do.
+class BackwardProblem final : public Operation {
+ public:
+  BackwardProblem(const AttentionGradients& gradients, const AttentionSeeds& seeds, const Tensor& out, const Tensor& q,
+                  const Tensor& k, const Tensor& v, const AttentionOptions& options, bool planning = false);
+
+  const Family& family() const override;
+  Device device() const override { return forward.device(); }
+  Signature signature() const override { return Signature(traits); }
+  std::string describe() const override;
+  bool empty() const override { return false; }  // With no queries, the keys still get zeros.
+  void run_reference() const override;
+  std::optional<TuningSizes> tuning_sizes() const override;
+  std::vector<Tensor> results() const override { return {q, k, v}; }
+
+  Problem forward;
+  Tensor seed;
+  std::optional<Tensor> lse_seed;
+  Tensor q, k, v;  ///< The gradients.
+  std::optional<Tensor> sinks;
+  std::array<std::optional<Tensor>, device::kTargets> targets;
+  BackwardTraits traits;
+
+ private:
+  void check_targets(const Checker& check, const AttentionGradients& gradients, const AttentionOptions& options);
+};
+
+inline const BackwardProblem& as_backward(const Operation& operation) {
+  return static_cast<const BackwardProblem&>(operation);
+}
+
+const Engine& hopper_backward_engine();
+const Engine& portable_backward_engine();
+
+/// What a score's gradient is multiplied by for one tensor of the rule, and where in that tensor's gradient it goes.
+struct Term {
+  int target;
+  Expr derivative;
+  std::vector<Expr> indices;
+};
+
+std::vector<Term> terms_of(const BackwardTraits& traits);
+
+/// The derivative of a score by its dot product is the product of these two. The second reads only run-time scalars.
+std::pair<Expr, Expr> dot_derivative(const Traits& traits);
+
+}  // namespace warploom::attention_ops

@@ -1,0 +1,149 @@
+// A warp's 16 rows in a pass: from dot products to weights and to the gradients of those products.
+#pragma once
+
+#include "ops/attention/backward/slots.cuh"
+#include "ops/attention/backward/terms.cuh"
+#include "ops/attention/row_writer.cuh"
+
+namespace warploom::device {
+
+template <class Config>
+class GradientStrip {
+  using Own = Slots<Config>;
+  static constexpr bool kHasMasks = Config::kHasMask || Config::kHasMaskRule,
+                        kHasTerms = Config::kTermUse != kIgnoreTerms;
+
+ public:
+  using Block = Accumulator<Config::kBlockKeys>;
+  /// Whether `weigh` already needs the flows, which are the products of the output's gradient with the values.
+  static constexpr bool kWeighsFlows = Config::kMakesFirst && (Config::kDropout != kNoDropout || kHasTerms);
+
+  WL_DEVICE void begin(const PassArguments& args, const Work& work, int first_row) {
+    const Sequence& sequence = work.sequence;
+    scores_.begin(args.scores, work, first_row);
+    real_rows_ = sequence.queries - first_row;
+    if constexpr (kHasTerms) terms_.begin(args, work);
+    if constexpr (!Config::kTransposed) {
+      const float* first =
+          Own::statistics(args.slots, args.slots.first(sequence.batch, work.head, sequence.query_start) + first_row);
+      WL_UNROLL for (int i = 0; i < 2 * Own::kKinds; ++i) {
+        row_statistics_[i / 2][i % 2] =
+            real_rows_ > 0 ? *Own::statistic(first, static_cast<Statistic>(i / 2), thread_row(i % 2)) : 0;
+      }
+    }
+  }
+
+  WL_DEVICE void fetch(const PassArguments& args, KeyStep step) { scores_.fetch(args.scores, step); }
+
+  /// Calls `use` with the weights that multiply V, and leaves in `dots` what `differentiate` needs. `statistics` are
+  /// those of the block's columns, if those are queries.
+  template <class Use>
+  WL_DEVICE void weigh(const PassArguments& args, KeyStep step, const float* statistics, Block& dots, Block& flows,
+                       const Use& use) {
+    if ((kHasMasks && step.state == kPartial) || scores_.meets_end(step.first_key) ||
+        scores_.meets_beginning(step.first_key) || real_rows_ < 16) {
+      weigh_block<true>(args, step, statistics, dots, flows, use);
+    } else {
+      weigh_block<false>(args, step, statistics, dots, flows, use);
+    }
+  }
+
+  /// Leaves the gradients of the dot products in `dots`, but for `PassArguments::factor`.
+  WL_DEVICE void differentiate(const float* statistics, Block& dots, const Block& flows) const {
+    WL_UNROLL for (int i = 0; i < Block::kCount; ++i) dots.values[i] *=
+        flows.values[i] - statistic(statistics, kOffset, i);
+  }
+
+  WL_DEVICE void end(const PassArguments& args) const {
+    if constexpr (kHasTerms)
+      terms_.finish(args, {scores_.inputs(args.scores, 0, 0, 0), scores_.inputs(args.scores, 0, 2, 0)});
+  }
+
+ private:
+  WL_DEVICE float statistic(const float* columns, Statistic kind, int i) const {
+    if constexpr (!Config::kTransposed) return row_statistics_[kind][Block::half_of(i)];
+    const float2 pair =
+        *reinterpret_cast<const float2*>(Own::statistic(columns + thread_column(), kind, Block::column_of(i) / 8 * 8));
+    return i % 2 == 0 ? pair.x : pair.y;
+  }
+
+  /// The pivot of a huge score may have been rounded to below it.
+  WL_DEVICE float weight_of(const PassArguments& args, const float* statistics, int i, float score) const {
+    const float pivot = statistic(statistics, kPivot, i);
+    float exponent = fmaf(score, args.scores.scalars.log2_unit, -pivot);
+    if constexpr (Config::kShiftsScores) exponent = fmaf(score - pivot, kLog2E, -statistic(statistics, kLogSum, i));
+    return ptx::exp2(Config::kX & 1 ? exponent : ptx::min_keeping_nan(exponent, 0));
+  }
+
+  template <bool kHides, class Use>
+  WL_DEVICE void weigh_block(const PassArguments& args, KeyStep step, const float* statistics, Block& dots,
+                             Block& flows, const Use& use) {
+    auto band = scores_.band(args.scores, step.first_key);
+    WL_UNROLL for (int half = 0; half < 2; ++half) band.ends[half] =
+        thread_row(half) < real_rows_ ? band.ends[half] : 0;
+    Block weights;
+    WL_UNROLL for (int first = 0; first < Block::kCount; first += 8) {
+      const auto kept = scores_.dropout.kept(args.scores, step.first_key, first / 8);
+      WL_UNROLL for (int i = first; i < first + 8; ++i) {
+        const ScoreInputs in = scores_.inputs(args.scores, step.first_key, i, dots.values[i]);
+        float weight = weight_of(args, statistics, i, Config::score_rule(in));
+        if constexpr (kHides) {
+          const bool is_kept = !kHasMasks || (step.state == kFull) | scores_.is_kept(i, in);
+          weight = is_kept && band.has_begun(i) && !band.has_ended(i) ? weight : 0;
+        }
+        weights.values[i] = kept.weights[i - first] ? weight : 0;
+        if constexpr (kWeighsFlows && Config::kDropout != kNoDropout)
+          flows.values[i] = kept.weights[i - first] ? flows.values[i] * args.scores.dropout.scale : 0;
+        if constexpr (kHasTerms) {
+          if (weight != 0)
+            terms_.add(args, in, Block::half_of(i), weight * (flows.values[i] - statistic(statistics, kOffset, i)));
+        }
+        // Where a score is hidden, the user's rule may have no derivative.
+        dots.values[i] =
+            Config::kHasScoreMod && Config::kHasDerivative && weight == 0 ? 0 : weight * Config::score_derivative(in);
+      }
+    }
+    use(weights);
+  }
+
+  ScoreStrip<Config> scores_;
+  TermSums<Config> terms_;
+  int real_rows_;
+  float row_statistics_[Own::kKinds][2];
+};
+
+/// The gradients of the owned side's pair, for a warp's 16 rows. The second is that of V.
+template <class Config>
+struct OwnedGradients {
+  Accumulator<Config::kFirstWidth> first;
+  Accumulator<Config::kSecondWidth> second;
+
+  WL_DEVICE void clear() {
+    if constexpr (Config::kMakesFirst) first.clear();
+    if constexpr (Config::kMakesSecond) second.clear();
+  }
+
+  WL_DEVICE void write(const PassArguments& args, const Work& work, int first_row) {
+    if constexpr (Config::kMakesSecond)
+      write_one<Config::kValueChannels>(second, args.results[1], work, first_row, args.scores.dropout.scale);
+    if constexpr (Config::kMakesFirst)
+      write_one<Config::kKeyChannels>(first, args.results[0], work, first_row, args.factor);
+  }
+
+ private:
+  template <int kChannels, int kWidth>
+  static WL_DEVICE void write_one(Accumulator<kWidth>& sums, const Grouped& result, const Work& work, int first_row,
+                                  float factor) {
+    const int head = work.head / result.group;
+    if (Config::kTransposed && Config::kHasGroups && result.is_partial != 0) {
+      RowWriter<float, round_up(kChannels, 2), kWidth>(result.view, work.sequence, head, first_row, work.first_channel)
+          .template write<Config::kRagged, true>(sums, {factor, factor});
+    } else {
+      RowWriter<typename Config::Element, kChannels, kWidth>(result.view, work.sequence, head, first_row,
+                                                             work.first_channel)
+          .template write<Config::kRagged, Config::kChunkedGradients>(sums, {factor, factor});
+    }
+  }
+};
+
+}  // namespace warploom::device

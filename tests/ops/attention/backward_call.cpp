@@ -1,0 +1,89 @@
+#include "ops/attention/backward_call.hpp"
+
+#include <cmath>
+
+namespace warploom::test {
+
+BackwardCall::BackwardCall(const Scenario& scenario) : AttentionCall(scenario) {
+  Random random(scenario.seed + 1);
+  const Buffer::Filler normal = [&](const Dims& /*index*/) { return random.normal(); };
+  const Tensor q = tensor("q");
+  const Dims statistics = attention_shapes(q, tensor("v")).statistics;
+  // The gradient of a padding row may be anything.
+  const std::vector<double> queries = result("q");
+  const auto seed = [&](const Dims& at) {
+    std::int64_t row = 0;
+    for (int axis = 0; axis + 1 < q.rank(); ++axis) row = row * q.size(axis) + at[axis];
+    return std::isnan(queries[row * q.size(-1)]) ? NAN : random.normal();
+  };
+  buffers.emplace("seed", Buffer(q.dtype(), tensor("out").shape(), seed, {.padding = scenario.output_layout.padding}));
+  if (scenario.statistics) buffers.emplace("lse_seed", Buffer(f32, statistics, normal));
+  buffers.try_emplace("lse", f32, statistics);
+  for (const char* name : {"q", "k", "v", "bias", "alibi_slopes", "sinks"}) {
+    if (buffers.contains(name))
+      gradients_.emplace(name, Buffer(tensor(name).dtype(), tensor(name).shape(), {},
+                                      name[1] == 0 ? scenario.output_layout : Layout{.offset = 3}));
+  }
+  const AttentionOptions all = options(Side::device);
+  for (int i = 0; all.score_mod && i < std::ssize(all.score_mod->tensors()); ++i) {
+    const Tensor& table = all.score_mod->tensors()[i];
+    if (is_floating(table.dtype()))
+      gradients_.emplace(std::to_string(i), Buffer(table.dtype(), table.shape(), {}, {.offset = 3}));
+  }
+}
+
+void BackwardCall::run_backward(Side side, const std::string& engine) {
+  const auto gradient = [&](const std::string& name) {
+    return gradients_.contains(name) ? std::optional(gradients_.at(name).on(side)) : std::nullopt;
+  };
+  const AttentionOptions all = options(side);
+  AttentionGradients gradients{*gradient("q"),   *gradient("k"),           *gradient("v"),
+                               gradient("bias"), gradient("alibi_slopes"), gradient("sinks")};
+  for (int i = 0; all.score_mod && i < std::ssize(all.score_mod->tensors()); ++i)
+    gradients.looked_up.push_back(gradient(std::to_string(i)));
+  const AttentionSeeds seeds(tensor("seed", side),
+                             scenario.statistics ? std::optional(tensor("lse_seed", side)) : std::nullopt);
+  const Tensor out = tensor("out", side), q = tensor("q", side), k = tensor("k", side), v = tensor("v", side);
+  if (engine.empty()) return attention_backward(gradients, seeds, out, q, k, v, all);
+  const AttentionBackwardPlan plan(gradients, seeds, out, q, k, v, all, PlanOptions::parse(engine));
+  Buffer workspace(u8, {static_cast<std::int64_t>(plan.workspace_size())});
+  plan.run(gradients, seeds, out, q, k, v, all, {workspace.on(side).data(), plan.workspace_size()});
+  synchronize(gpu());
+}
+
+void BackwardCall::run(const std::string& engine) {
+  AttentionCall::run(engine.substr(0, engine.find(':')));
+  run_backward(Side::device, engine);
+}
+
+testing::AssertionResult BackwardCall::gradients_match() {
+  if (testing::AssertionResult forward = matches_reference(); !forward) return forward;
+  // Both sides start from the same rounded output.
+  const std::vector<double> out = result();
+  auto next = out.begin();
+  buffers.insert_or_assign(
+      "out", Buffer(scenario.dtype, tensor("out").shape(), [&](const Dims& /*index*/) { return *next++; }));
+  run_backward(Side::exact, "");
+  const double tolerance = scenario.dtype == bf16 ? 0x1p-7 : scenario.dtype == f16 ? 0x1p-10 : 2e-5;
+  for (auto& [name, buffer] : gradients_) {
+    std::vector<double> got = buffer.values(Side::device);
+    const std::vector<double> want = buffer.values(Side::exact);
+    const Tensor view = buffer.on(Side::device);
+    const std::int64_t width = view.rank() == 0 ? 1 : view.size(-1);
+    // A row's gradient cancels to zero if it has one key, but only to within rounding on a GPU.
+    for (std::size_t i = 0; i < got.size(); ++i) got[i] = want[i] == 0 && std::abs(got[i]) < 1e-4 ? 0 : got[i];
+    testing::AssertionResult result = rows_match(got, want, std::max<std::int64_t>(width, 1), tolerance, 1);
+    if (result) result = buffer.guards_intact();
+    if (!result) return result << " (in the gradient of " << name << ")";
+  }
+  return testing::AssertionSuccess();
+}
+
+testing::AssertionResult has_right_gradients(const Scenario& scenario, const std::string& engine) {
+  BackwardCall call(scenario);
+  call.run(engine);
+  return call.gradients_match() << " with " << engine << ", q " << to_string(call.tensor("q")) << ", v "
+                                << to_string(call.tensor("v")) << ", seed " << scenario.seed;
+}
+
+}  // namespace warploom::test
