@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def families() -> dict[str, Callable[[int], Iterator[Row]]]:
-    from bench import attention, matmul, rows, serving
+    from bench import attention, matmul, rows, serving, training
 
     return {
         f.__name__: f
@@ -24,6 +24,12 @@ def families() -> dict[str, Callable[[int], Iterator[Row]]]:
             attention.options,
             attention.interfaces,
             attention.host,
+            training.training,
+            training.fresh_training,
+            training.backward,
+            training.rules,
+            training.training_options,
+            training.training_host,
             serving.decode,
             serving.fresh_decode,
             serving.serving,

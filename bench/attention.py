@@ -101,7 +101,7 @@ def long(_seed: int) -> Iterator[Row]:
         yield plain("long", shape)
 
 
-def fresh(seed: int) -> Iterator[Row]:
+def fresh_shapes(seed: int) -> Iterator[Shape]:
     """Shapes that nobody tuned for, from a few microseconds of work to a few milliseconds."""
     draw = random.Random(seed)
     for _ in range(12):
@@ -110,18 +110,12 @@ def fresh(seed: int) -> Iterator[Row]:
             [(64, None), (80, None), (96, None), (128, None), (128, None), (192, 128), (256, None)]
         )
         batch = draw.randint(1, max(1, min(32, 16384 // length)))
-        yield plain(
-            "fresh",
-            Shape(
-                batch,
-                kv_heads * draw.choice([2, 3, 4, 7]),
-                kv_heads,
-                length,
-                channels,
-                draw.random() < 0.6,
-                value_channels,
-            ),
-        )
+        heads = kv_heads * draw.choice([2, 3, 4, 7])
+        yield Shape(batch, heads, kv_heads, length, channels, draw.random() < 0.6, value_channels)
+
+
+def fresh(seed: int) -> Iterator[Row]:
+    return (plain("fresh", shape) for shape in fresh_shapes(seed))
 
 
 def variants(_seed: int) -> Iterator[Row]:

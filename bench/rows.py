@@ -16,7 +16,7 @@ from torch.nn import functional
 
 import warploom
 from bench.results import OURS, Row
-from bench.timing import Function, host_microseconds, randn, time_together
+from bench.timing import Function, host_microseconds, randn, time_together, with_backward
 
 FP8 = torch.float8_e4m3fn
 
@@ -41,16 +41,6 @@ class Case:
         nbytes = self.bytes_per_element * rows * columns
         times = time_together(functions, partial(self.inputs, rows, columns), nbytes, self.tolerance)
         return Row(family, f"{self.name} {size or f'm{rows} n{columns}'}", times, nbytes=nbytes)
-
-
-def with_backward(function: Function) -> Function:
-    def run(*arguments: Any) -> Any:
-        *inputs, grad = arguments
-        # Fresh leaves belong to the stream that is being captured.
-        leaves = [x.detach().requires_grad_() for x in inputs]
-        return torch.autograd.grad(function(*leaves), leaves, grad)
-
-    return run
 
 
 def matrices(layout: str) -> Callable[[int, int], list[Any]]:

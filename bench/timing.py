@@ -18,6 +18,16 @@ def randn(*shape: int, dtype: Any = torch.bfloat16) -> Any:
     return torch.randn(*shape, device="cuda", dtype=dtype)
 
 
+def with_backward(function: Function) -> Function:
+    def run(*arguments: Any) -> Any:
+        *inputs, grad = arguments
+        # Fresh leaves belong to the stream that is being captured.
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        return torch.autograd.grad(function(*leaves), leaves, grad)
+
+    return run
+
+
 def capture(function: Function, inputs: Sequence[Sequence[Any]], calls: int) -> tuple[Any, list[Any]]:
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()

@@ -1,5 +1,7 @@
 #include "bindings.hpp"
+#include "rules.hpp"
 #include "serving.hpp"
+#include "warploom/attention_backward.hpp"
 #include "warploom/paged_attention.hpp"
 
 namespace warploom::python {
@@ -14,6 +16,13 @@ Window read_window(Call& call) {
           call.optional<std::int64_t>("the window's right side")};
 }
 
+template <class Options>
+void read_rules(Call& call, Options& options) {
+  Rules rules(call);
+  options.score_mod = std::move(rules.score_mod);
+  options.mask_mod = std::move(rules.mask_mod);
+}
+
 /// Runs eagerly, or through a plan if an engine is named.
 template <class Plan, class Eager, class... Arguments>
 nb::object run(Call& call, std::string_view engine, Eager eager, const Arguments&... arguments) {
@@ -24,9 +33,7 @@ nb::object run(Call& call, std::string_view engine, Eager eager, const Arguments
   });
 }
 
-nb::object run_attention(const nb::tuple& arguments, bool dispatched) {
-  Call call("attention", arguments, dispatched, "q");
-  const Tensor &q = call.first(), k = call.tensor("k"), v = call.tensor("v");
+AttentionOptions read_options(Call& call) {
   AttentionOptions options{.causal = call.flag("causal"),
                            .scale = call.optional<double>("scale"),
                            .window = read_window(call),
@@ -35,12 +42,25 @@ nb::object run_attention(const nb::tuple& arguments, bool dispatched) {
                            .mask = call.optional_tensor("mask"),
                            .softcap = call.optional<double>("softcap"),
                            .alibi_slopes = call.optional_tensor("alibi_slopes"),
-                           .sinks = call.optional_tensor("sinks"),
-                           .q_lengths = call.optional_tensor("q_lengths"),
-                           .kv_lengths = call.optional_tensor("kv_lengths"),
-                           .cu_seqlens_q = call.optional_tensor("cu_seqlens_q"),
-                           .cu_seqlens_k = call.optional_tensor("cu_seqlens_k"),
-                           .batch_invariant = call.flag("batch_invariant")};
+                           .sinks = call.optional_tensor("sinks")};
+  read_rules(call, options);
+  options.block_mask = call.optional_tensor("block_mask");
+  options.dropout = call.value<double>("dropout");
+  options.dropout_seed = call.optional_tensor("dropout_seed");
+  options.dropout_mask = call.optional_tensor("dropout_mask");
+  options.q_lengths = call.optional_tensor("q_lengths");
+  options.kv_lengths = call.optional_tensor("kv_lengths");
+  options.cu_seqlens_q = call.optional_tensor("cu_seqlens_q");
+  options.cu_seqlens_k = call.optional_tensor("cu_seqlens_k");
+  options.batch_invariant = call.flag("batch_invariant");
+  options.deterministic = call.flag("deterministic");
+  return options;
+}
+
+nb::object run_attention(const nb::tuple& arguments, bool dispatched) {
+  Call call("attention", arguments, dispatched, "q");
+  const Tensor &q = call.first(), k = call.tensor("k"), v = call.tensor("v");
+  AttentionOptions options = read_options(call);
   const auto engine = call.value<std::string_view>("engine");
   if (call.needs_dispatcher()) return nb::none();
 
@@ -52,6 +72,42 @@ nb::object run_attention(const nb::tuple& arguments, bool dispatched) {
     options.row_sum = call.result(shapes.statistics, shapes.statistics_type);
   }
   return run<AttentionPlan>(call, engine, attention, out, q, k, v, options);
+}
+
+nb::object run_backward(const nb::tuple& arguments, bool dispatched) {
+  Call call("attention_backward", arguments, dispatched, "q");
+  const Tensor &q = call.first(), k = call.tensor("k"), v = call.tensor("v");
+  AttentionOptions options = read_options(call);
+  const auto engine = call.value<std::string_view>("engine");
+  const Tensor out = call.tensor("out");
+  options.lse = call.optional_tensor("lse");
+  options.row_max = call.optional_tensor("row_max");
+  options.row_sum = call.optional_tensor("row_sum");
+  const AttentionSeeds seeds{call.tensor("grad"), call.optional_tensor("grad_lse")};
+  auto wanted = call.value<unsigned>("wanted");
+  if (call.needs_dispatcher()) return nb::none();
+
+  const auto like = [&](const Tensor& x) { return call.result(x.shape(), x.dtype(), false); };
+  const auto if_wanted = [&](const std::optional<Tensor>& x) {
+    return (std::exchange(wanted, wanted >> 1) & 1) != 0 && x ? std::optional(like(*x)) : std::nullopt;
+  };
+  AttentionGradients gradients{
+      call.result(q.shape(), q.dtype()), like(k), like(v), if_wanted(options.bias), if_wanted(options.alibi_slopes),
+      if_wanted(options.sinks)};
+  for (const Tensor& table : options.score_mod ? options.score_mod->tensors() : std::span<const Tensor>())
+    gradients.looked_up.push_back(if_wanted(table));
+  return run<AttentionBackwardPlan>(call, engine, attention_backward, gradients, seeds, out, q, k, v, options);
+}
+
+nb::object run_block_mask(const nb::tuple& arguments, bool dispatched) {
+  Call call("block_mask", arguments, dispatched, "like");
+  const auto batch = call.value<std::int64_t>("batch"), heads = call.value<std::int64_t>("heads"),
+             queries = call.value<std::int64_t>("queries"), keys = call.value<std::int64_t>("keys");
+  const BlockMaskOptions options{call.optional_tensor("mask"), Rules(call).mask_mod};
+  if (call.needs_dispatcher()) return nb::none();
+  const Tensor out = call.result(
+      {batch, heads, (queries + kMaskBlock - 1) / kMaskBlock, (keys + kMaskBlock - 1) / kMaskBlock}, u8, false);
+  return call.run([&] { block_mask(out, queries, keys, options, call.stream()); });
 }
 
 nb::object run_paged_attention(const nb::tuple& arguments, bool dispatched) {
@@ -78,6 +134,7 @@ nb::object run_paged_attention(const nb::tuple& arguments, bool dispatched) {
                                 .alibi_slopes = call.optional_tensor("alibi_slopes"),
                                 .sinks = call.optional_tensor("sinks"),
                                 .batch_invariant = call.flag("batch_invariant")};
+  read_rules(call, options);
   const auto engine = call.value<std::string_view>("engine");
   if (call.needs_dispatcher()) return nb::none();
 
@@ -102,6 +159,8 @@ nb::object run_merge(const nb::tuple& arguments, bool dispatched) {
 
 void bind_attention(nb::module_& module) {
   module.def("attention", run_attention);
+  module.def("attention_backward", run_backward);
+  module.def("block_mask", run_block_mask);
   module.def("paged_attention", run_paged_attention);
   module.def("merge_attention", run_merge);
 }

@@ -5,6 +5,7 @@
 namespace warploom::python {
 
 void bind_attention(nanobind::module_& module);
+void bind_rules(nanobind::module_& module);
 void bind_serving(nanobind::module_& module);
 void bind_expressions(nanobind::module_& module);
 void bind_graphs(nanobind::module_& module);

@@ -121,6 +121,12 @@ std::optional<Tensor> Call::optional_tensor(const char* name) {
   return view(name, array);
 }
 
+std::vector<Tensor> Call::tensors(const char* name) {
+  std::vector<Tensor> views;
+  for (const nb::handle array : nb::cast<nb::list>(next())) views.push_back(view(name, array));
+  return views;
+}
+
 Tensor Call::read(const char* name, nb::handle array, const ArrayType& type) {
   // Another library's array may be on another stream, which only `__dlpack__` orders against ours.
   if (type.exchange == nullptr || type.exchange != type_.exchange) return read_capsule(name, array);

@@ -35,6 +35,8 @@ class Call final : public Allocator {
   const Tensor& first() const { return first_view_; }
   Tensor tensor(const char* name) { return view(name, next()); }
   std::optional<Tensor> optional_tensor(const char* name);
+  /// From a list.
+  std::vector<Tensor> tensors(const char* name);
   bool last_was_read_only() const { return read_only_; }
   /// Takes the next argument only if it is None.
   bool skip_none();

@@ -54,6 +54,7 @@ NB_MODULE(_core, module) {
   warploom::python::bind_attention(module);
   warploom::python::bind_serving(module);
   warploom::python::bind_expressions(module);
+  warploom::python::bind_rules(module);
   warploom::python::bind_graphs(module);
   warploom::python::bind_sparse(module);
   warploom::python::bind_tuning(module);

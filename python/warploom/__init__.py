@@ -5,8 +5,14 @@ import sys
 
 from warploom import _core, expr
 from warploom._activation import activate, activate_backward, gelu, relu, silu
-from warploom._attention import attention, merge_attention
+from warploom._attention import attention, attention_backward, merge_attention
 from warploom._core import gpu_count, take_index_error, tuning_store
+from warploom._drop_in import (
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+    scaled_dot_product_attention,
+)
 from warploom._errors import Error, InvalidArgumentError, UnavailableError
 from warploom._graph import Graph, GraphPlan
 from warploom._kv_cache import KVCache
@@ -24,6 +30,7 @@ from warploom._quantize import (
     update_scaling,
 )
 from warploom._rope import Rope, apply_rope
+from warploom._rules import MaskMod, ScoreMod, block_mask
 from warploom._softmax import softmax, softmax_backward
 from warploom._tuning import list_plans, plan_scope, tune, use_tuning_store
 from warploom._weights import ScaledTensor, SparseWeight, import_weight, prune, quantize_weight, sparsify
@@ -36,18 +43,25 @@ __all__ = [
     "GraphPlan",
     "InvalidArgumentError",
     "KVCache",
+    "MaskMod",
     "Quantization",
     "QuantizedTensor",
     "Rope",
     "ScaledTensor",
+    "ScoreMod",
     "SparseWeight",
     "UnavailableError",
     "activate",
     "activate_backward",
     "apply_rope",
     "attention",
+    "attention_backward",
+    "block_mask",
     "dequantize",
     "expr",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
     "gelu",
     "gpu_count",
     "grouped_linear",
@@ -68,6 +82,7 @@ __all__ = [
     "quantize_weight",
     "relu",
     "rms_norm",
+    "scaled_dot_product_attention",
     "silu",
     "softmax",
     "softmax_backward",

@@ -14,12 +14,25 @@ def is_tracing() -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
-def call(name: str, arguments: tuple[Any, ...]) -> Any:
-    """`arguments` follow the operator's schema in _torch_ops.py."""
-    if is_tracing() or (results := getattr(_core, name)(arguments, False)) is None:
-        from warploom import _torch_ops
+def autocast(*arrays: Any) -> tuple[Any, ...]:
+    torch = sys.modules.get("torch")
+    if torch is None or not torch._C._is_any_autocast_enabled():
+        return arrays
 
-        return getattr(_torch_ops, name)(*arguments)
+    def lowered(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor) or x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            return x
+        return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+
+    return tuple(lowered(x) for x in arrays)
+
+
+def call(name: str, arguments: tuple[Any, ...]) -> Any:
+    """`arguments` follow the operator's schema in _torch_ops.py or _torch_attention.py."""
+    if is_tracing() or (results := getattr(_core, name)(arguments, False)) is None:
+        from warploom import _torch_attention, _torch_ops
+
+        return getattr(_torch_attention if name.startswith("attention") else _torch_ops, name)(*arguments)
     return results
 
 

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from warploom._activation import Activation, number_of
-from warploom._dispatch import Array
+from warploom._dispatch import Array, autocast
 from warploom._errors import InvalidArgumentError
 from warploom._named import run
 from warploom._quantize import Format, Quantization, QuantizedTensor, run_quantizing
@@ -23,19 +23,6 @@ def _parts(x: Any) -> tuple[tuple[Any, ...], Any]:
     if type(x) is ScaledTensor:
         return (x.data, x.scales, x.zeros, x.tensor_scale), x._format()
     return (x, None, None, None), PLAIN
-
-
-def _autocast(*arrays: Any) -> tuple[Any, ...]:
-    torch = sys.modules.get("torch")
-    if torch is None or not torch._C._is_any_autocast_enabled():
-        return arrays
-
-    def lowered(x: Any) -> Any:
-        if not isinstance(x, torch.Tensor) or x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            return x
-        return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
-
-    return tuple(lowered(x) for x in arrays)
 
 
 def linear(
@@ -70,7 +57,7 @@ def linear(
         fast_accumulation: Let a sum of FP8 products keep only 14 bits.
         batch_invariant: Give a row's results the same bits whatever the number of rows.
     """
-    x, weight, bias = _autocast(x, weight, bias)
+    x, weight, bias = autocast(x, weight, bias)
     has_options = activation or gated or quantize or return_preactivation or return_column_sums or batch_invariant
     has_options = has_options or tf32 or dtype is not None or scale is not None or _routing[0] is not None
     if not has_options and type(x) not in _FORMATS and type(weight) not in _FORMATS:
@@ -170,7 +157,7 @@ def matmul(
         raise InvalidArgumentError(
             "matmul: a factor is scaled or sparse; pass it to linear, whose factors both sum along rows"
         )
-    a, b = _autocast(a, b)
+    a, b = autocast(a, b)
     options = ("a b", "out", dtype, 0, False, batch_invariant, (PLAIN, PLAIN, tf32, fast_accumulation, 1), None)
     if not _is_complex(a) and not _is_complex(b):
         return run(("matmul", *options), (a, b))

@@ -6,6 +6,7 @@ from warploom._attention import Alignment, Window, window_sides
 from warploom._dispatch import Array, call
 from warploom._kv_cache import KVCache, PageTable, table_pair
 from warploom._rope import Rope, rope_numbers
+from warploom._rules import MaskFunction, ScoreFunction, rule_arguments
 
 
 def paged_attention(
@@ -33,6 +34,8 @@ def paged_attention(
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
+    score_mod: ScoreFunction = None,
+    mask_mod: MaskFunction = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
     engine: str = "",
@@ -49,6 +52,7 @@ def paged_attention(
         rope: Rotates `q` and `k`. For `positions` and `rope_bases`, see `apply_rope`.
         logn_length: A query at a position p past this is scaled by log(p) / log(logn_length).
         read_only_lengths: int32 [batch]. Positions before these are in pages that others share, and are not written.
+        score_mod: To it and to `mask_mod`, a query's index is its position in the sequence.
 
     Returns:
         The output, or with `return_lse` a pair of it and the log-sum-exp.
@@ -59,6 +63,6 @@ def paged_attention(
         q, cache.storage, *cache._rest, *table_pair(page_table), kv_lengths, k, v, q_lengths, cu_seqlens_q,
         q_bias, k_bias, v_bias, rope_numbers("paged_attention", rope), positions, rope_bases, logn_length,
         read_only_lengths, causal, scale, *window_sides("paged_attention", window), alignment, softcap, alibi_slopes,
-        sinks, batch_invariant, engine, return_lse,
+        sinks, batch_invariant, *rule_arguments(score_mod, mask_mod), engine, return_lse,
     )  # fmt: skip
     return call("paged_attention", arguments)

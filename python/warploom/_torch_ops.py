@@ -10,19 +10,20 @@ from warploom import _core
 _CACHE = "Tensor(a!) storage, Tensor(b!)? value_pool, int[]? layout"
 _TABLES = "Tensor page_table, Tensor? value_table"
 _ROPE = "float[]? rope, Tensor? positions, Tensor? rope_bases"
-_SCORES = "bool causal, float? scale, SymInt? window_left, SymInt? window_right, str alignment"
+SCORES = "bool causal, float? scale, SymInt? window_left, SymInt? window_right, str alignment"
+RULES = "str? score_mod, str? mask_mod, Tensor[] arrays"
 
 
-def _operator(name: str, schema: str, shapes: Callable[..., Any], adapt: Callable[[Any], Any] = lambda x: x) -> Any:
+def operator(name: str, schema: str, shapes: Callable[..., Any], adapt: Callable[[Any], Any] = lambda x: x) -> Any:
     """`shapes` makes empty results from the arguments. `adapt` fits the library's results to the schema."""
 
     def run(*arguments: Any) -> Any:
         return adapt(getattr(_core, name)(arguments, True))
 
     written = ("storage", "value_pool") if _CACHE in schema else ()
-    operator = torch.library.custom_op(f"warploom::{name}", run, mutates_args=written, schema=schema)
-    operator.register_fake(shapes)
-    return operator
+    registered = torch.library.custom_op(f"warploom::{name}", run, mutates_args=written, schema=schema)
+    registered.register_fake(shapes)
+    return registered
 
 
 def listed(results: Any) -> list[Any]:
@@ -33,25 +34,19 @@ def _nothing(*_arguments: Any) -> None:
     return None
 
 
-def _attention_results(q: Any, channels: int, statistics: int) -> list[Any]:
+def attention_results(q: Any, channels: int, statistics: int) -> list[Any]:
     out = torch.empty_like(q) if q.size(-1) == channels else q.new_empty(*q.shape[:-1], channels)
     rows, dtype = (*q.shape[:-3], q.size(-2), q.size(-3)), torch.promote_types(q.dtype, torch.float32)
     return [out, *(q.new_empty(rows, dtype=dtype) for _ in range(statistics))]
 
 
-_attention = _operator(
-    "attention",
-    f"(Tensor q, Tensor k, Tensor v, {_SCORES}, Tensor? bias, Tensor? mask, float? softcap, Tensor? alibi_slopes,"
-    " Tensor? sinks, Tensor? q_lengths, Tensor? kv_lengths, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k,"
-    " bool batch_invariant, str engine, bool return_lse, bool return_max_sum) -> Tensor[]",
-    lambda q, k, v, *rest: _attention_results(q, v.size(-1), rest[-2] + 2 * rest[-1]),
-    listed,
+block_mask = operator(
+    "block_mask",
+    f"(Tensor like, SymInt batch, SymInt heads, SymInt queries, SymInt keys, Tensor? mask, {RULES}) -> Tensor",
+    lambda like, batch, heads, *rest: like.new_empty(
+        batch, heads, *((size + 127) // 128 for size in rest[:2]), dtype=torch.uint8
+    ),
 )
-
-
-def attention(*arguments: Any) -> Any:
-    results = _attention(*arguments)
-    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _spec_of(storage: Any, value_pool: Any, layout: Any) -> tuple[int, int, int, Any, int]:
@@ -63,13 +58,13 @@ def _spec_of(storage: Any, value_pool: Any, layout: Any) -> tuple[int, int, int,
 
 
 # An operator that writes to its arguments may not return a list, so this one always gives the log-sum-exp.
-_paged_attention = _operator(
+_paged_attention = operator(
     "paged_attention",
     f"(Tensor q, {_CACHE}, {_TABLES}, Tensor kv_lengths, Tensor? k, Tensor? v, Tensor? q_lengths,"
     f" Tensor? cu_seqlens_q, Tensor? q_bias, Tensor? k_bias, Tensor? v_bias, {_ROPE}, int? logn_length,"
-    f" Tensor? read_only_lengths, {_SCORES}, float? softcap, Tensor? alibi_slopes, Tensor? sinks,"
-    " bool batch_invariant, str engine, bool return_lse) -> (Tensor, Tensor)",
-    lambda q, *rest: tuple(_attention_results(q, _spec_of(*rest[:3])[-1], 1)),
+    f" Tensor? read_only_lengths, {SCORES}, float? softcap, Tensor? alibi_slopes, Tensor? sinks,"
+    f" bool batch_invariant, {RULES}, str engine, bool return_lse) -> (Tensor, Tensor)",
+    lambda q, *rest: tuple(attention_results(q, _spec_of(*rest[:3])[-1], 1)),
 )
 
 
@@ -78,20 +73,20 @@ def paged_attention(*arguments: Any) -> Any:
     return results if arguments[-1] else results[0]
 
 
-merge_attention = _operator(
+merge_attention = operator(
     "merge_attention",
     "(Tensor out, Tensor lse, Tensor other_out, Tensor other_lse) -> (Tensor, Tensor)",
     lambda out, lse, *_: (torch.empty_like(out), lse.new_empty(lse.shape)),
 )
 
-cache_append = _operator(
+cache_append = operator(
     "cache_append",
     f"(Tensor k, Tensor? v, {_CACHE}, {_TABLES}, Tensor starts, Tensor? cu_seqlens) -> ()",
     _nothing,
     _nothing,
 )
-cache_write = _operator("cache_write", f"(Tensor k, Tensor? v, {_CACHE}, Tensor slots) -> ()", _nothing, _nothing)
-cache_copy = _operator("cache_copy", f"({_CACHE}, Tensor sources, Tensor targets) -> ()", _nothing, _nothing)
+cache_write = operator("cache_write", f"(Tensor k, Tensor? v, {_CACHE}, Tensor slots) -> ()", _nothing, _nothing)
+cache_copy = operator("cache_copy", f"({_CACHE}, Tensor sources, Tensor targets) -> ()", _nothing, _nothing)
 
 
 def _gathered(storage: Any, value_pool: Any, layout: Any, table: Any, *rest: Any) -> tuple[Any, ...]:
@@ -102,14 +97,14 @@ def _gathered(storage: Any, value_pool: Any, layout: Any, table: Any, *rest: Any
     )
 
 
-cache_gather = _operator(
+cache_gather = operator(
     "cache_gather",
     f"(Tensor storage, Tensor? value_pool, int[]? layout, {_TABLES}, Tensor lengths, SymInt? max_length)"
     " -> (Tensor, Tensor)",
     _gathered,
 )
 
-apply_rope = _operator(
+apply_rope = operator(
     "apply_rope",
     f"(Tensor x, {_ROPE}, Tensor? starts, Tensor? cu_seqlens, bool backward) -> Tensor",
     lambda x, *_: torch.empty_like(x),
@@ -128,7 +123,7 @@ def _rope_gradient(ctx: Any, gradient: Any) -> tuple[Any, ...]:
 apply_rope.register_autograd(_rope_gradient, setup_context=_keep_rope)
 
 
-sparse_linear = _operator(
+sparse_linear = operator(
     "sparse_linear",
     "(Tensor x, Tensor weight, SymInt rows) -> Tensor",
     lambda x, _, rows: x.new_empty(x.size(0), rows, dtype=torch.int32 if x.dtype == torch.int8 else x.dtype),

@@ -4,6 +4,7 @@ Arithmetic is done in float32 or int32, and nothing is rounded before `to` or an
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal, NoReturn, Union
 
@@ -20,8 +21,26 @@ def node_of(x: object) -> _core.Node:
     if isinstance(x, Expr):
         return x.node
     if not isinstance(x, Real):
+        if getattr(x, "ndim", None) == 0:
+            return lookup(x).node
         raise TypeError(f"Expr: an operand is of type {type(x).__name__}; expected an Expr or a number")
     return _core.Node(x if isinstance(x, bool) else int(x) if isinstance(x, Integral) else float(x))
+
+
+def lookup(array: Any, *indices: Operand) -> "Expr":
+    """In a rule of attention, an element of an array. For a PyTorch tensor, `array[i, j]` does the same.
+
+    A negative index counts from the end, and one that is still outside is moved to the nearest edge.
+    """
+    from warploom import _lookup
+
+    return _lookup.lookup(array, *indices)
+
+
+def _torch_function(name: str) -> Callable[..., Any] | None:
+    from warploom._lookup import TORCH_FUNCTIONS
+
+    return TORCH_FUNCTIONS.get(name.removeprefix("__").removesuffix("__"))
 
 
 def _apply(name: str, x: Operand, *rest: Any) -> "Expr":
@@ -106,6 +125,17 @@ class Expr:
                 raise TypeError(f"Expr: an index is {part!r}; expected a slice")
             result = _apply("slice", result, axis, part.start, part.stop, 1 if part.step is None else part.step)
         return result
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """So that a rule written for FlexAttention works as it is."""
+        own = _torch_function(function.__name__)
+        return NotImplemented if own is None else own(*args, **kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or (own := _torch_function(name)) is None:
+            raise AttributeError(f"Expr has no attribute {name!r}")
+        return partial(own, self)
 
     def __invert__(self) -> "Expr":
         return _apply("logical_not", self) if self.dtype == "bool" else self ^ -1

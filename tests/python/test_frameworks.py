@@ -78,11 +78,11 @@ def test_lazily_negated_view():
     assert_rows_close(warploom.attention(q, k, torch.complex(v, v).conj().imag), plain_attention(q, k, -v)[0])
 
 
-def test_a_gradient_is_refused_not_dropped():
+def test_a_second_gradient_is_refused_not_dropped():
     q, k, v = inputs("cpu")
-    out = warploom.attention(q, k, v.requires_grad_())
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        out.sum().backward()
+    (grad,) = torch.autograd.grad(warploom.attention(q.requires_grad_(), k, v).square().sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        grad.sum().backward()
 
 
 @needs_gpu

@@ -133,7 +133,7 @@ class HopperLauncher final : public Launcher {
   int spare_registers() const {
     const int bias = traits_.has_bias ? tile_.keys * size_of(traits_.bias_type) / 8 + 8 : 0;
     const int masks = (traits_.has_mask ? 1 : 0) + (traits_.dropout == device::kGiven ? 1 : 0);
-    const int rules = traits_.score_mod || traits_.mask_mod || traits_.dropout == device::kDrawn ? 16 : 0;
+    const int rules = traits_.score_mod || traits_.mask_mod || traits_.dropout == device::kDrawn ? 24 : 0;
     const int mask = std::max(masks * (tile_.keys / 4 + 8), rules);
     return kRegisters[key_load_][warpgroups_].consumer - tile_.keys * 3 / 4 - tile_.slice_channels / 2 - bias - mask -
            32;

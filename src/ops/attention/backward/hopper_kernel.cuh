@@ -66,6 +66,7 @@ class PassConsumer {
       first_piece_ = Slots<Config>::piece(args_.slots, slot, sum_panel());
     }
     summed_key_ = -1;
+    if constexpr (kDefers) sums_.clear();
     WL_NO_UNROLL for (int left = warp_uniform(work().key_blocks); left > 0; --left) step();
     if (kDefers && summed_key_ >= 0) add_sums();
     strip_.end(args_);
