@@ -129,6 +129,7 @@ def own_kernel(_seed: int) -> Iterator[Row]:
         for shape in [*LARGE, SKINNY[-1], (1000, 5120, 1408), (3000, 11008, 4096)]:
             yield dense("own_kernel", shape)
             yield fp8("own_kernel", shape)
+        yield from (fp8("own_kernel", shape, blocks=True) for shape in LARGE)
 
 
 def torch_swiglu(x: Any, weight: Any) -> Any:

@@ -40,7 +40,7 @@ struct BasicAttentionOptions {
   std::optional<Input> block_mask{};
 
   double dropout = 0;  ///< The chance that a weight becomes zero. The others are divided by 1 - dropout.
-  std::optional<Input> dropout_seed{};  ///< One int64, which with a weight's place decides its fate.
+  std::optional<Input> dropout_seed{};  ///< One int32 or int64, which with a weight's place decides its fate.
   std::optional<Input> dropout_mask{};  ///< In place of a seed: boolean, true keeps; broadcasts like `bias`.
 
   std::optional<Input> q_lengths{};     ///< int32 [batch]. Rows past a length give zeros.

@@ -9,7 +9,7 @@
 namespace warploom {
 
 /// An element of `table`, for use in a rule. It takes an integer for each of up to four axes. A negative one counts
-/// from the end, and one that is still outside is moved to the nearest edge. Of int64, the low 32 bits are read.
+/// from the end, and one that is still outside reads the last. Of int64, the low 32 bits are read.
 WARPLOOM_API Expr lookup(const Tensor& table, const std::vector<Expr>& indices = {});
 
 /// A formula over a score's place, with the tensors that it looks up. The formula is compiled into kernels, numbers

@@ -96,7 +96,7 @@ def attention(
         mask_mod: Says from (batch, head, query, key) whether to keep a score.
         block_mask: For each 128 x 128 scores: 0 skips them, 1 applies the masks, and 2 does not. See `block_mask`.
         dropout: The chance that a weight becomes zero. The others are divided by 1 - dropout.
-        dropout_seed: One int64 beside `q`. With PyTorch it is drawn from the device's generator by default.
+        dropout_seed: One int32 or int64 beside `q`. With PyTorch it is drawn from the device's generator by default.
         dropout_mask: In place of a seed: boolean, True keeps; broadcasts like `bias`.
         q_lengths: int32 [batch]. Rows past a length give zeros.
         kv_lengths: int32 [batch]. Keys past a length may hold anything.

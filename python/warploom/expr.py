@@ -30,7 +30,7 @@ def node_of(x: object) -> _core.Node:
 def lookup(array: Any, *indices: Operand) -> "Expr":
     """In a rule of attention, an element of an array. For a PyTorch tensor, `array[i, j]` does the same.
 
-    A negative index counts from the end, and one that is still outside is moved to the nearest edge.
+    A negative index counts from the end, and one that is still outside reads the last.
     """
     from warploom import _lookup
 
@@ -271,12 +271,16 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Expr | None = None,
     sinks: Expr | None = None,
+    block_mask: Expr | None = None,
+    dropout: float = 0.0,
+    dropout_seed: Expr | None = None,
+    dropout_mask: Expr | None = None,
     q_lengths: Expr | None = None,
     kv_lengths: Expr | None = None,
     cu_seqlens_q: Expr | None = None,
     cu_seqlens_k: Expr | None = None,
     batch_invariant: bool = False,
 ) -> Expr:
-    """`warploom.attention` as a node. It has no gradient."""
+    """`warploom.attention` as a node. It takes no rules, and has no gradient."""
     options = {name: value.node if isinstance(value, Expr) else value for name, value in locals().items()}
     return _apply("attention", q, node_of(k), node_of(v), options | {"left": window[0], "right": window[1]})

@@ -61,6 +61,14 @@ struct alignas(16) PaddedTile {
   WL_DEVICE uint4* chunk(int row, int column) { return reinterpret_cast<uint4*>(&elements[row][column]); }
 };
 
+/// With `[[no_unique_address]]`, it takes no room if it has no items.
+template <class Item, int kCount>
+struct OptionalArray {
+  Item items[kCount];
+};
+template <class Item>
+struct OptionalArray<Item, 0> {};
+
 /// Part of a matrix in global memory. Strides count elements.
 template <class T>
 struct MatrixView {
@@ -108,6 +116,14 @@ template <class Tile>
 WL_DEVICE void load_operand_step(u32 (&step)[4], Tile& tile, int row, int column) {
   const int lane = lane_index();
   ptx::load_matrices(step, shared_address(tile.chunk(row + lane % 16, column + lane / 16 * Tile::kChunkColumns)));
+}
+
+/// 16 rows by 16 of the depth, from a tile of 16-bit values whose lines run across the depth.
+template <class Tile>
+WL_DEVICE void load_transposed_step(u32 (&step)[4], Tile& tile, u32 row, u32 depth) {
+  const u32 lane = lane_index();
+  ptx::load_matrices_transposed(step,
+                                shared_address(tile.chunk(depth + lane % 8 + lane / 16 * 8, row + lane / 8 % 2 * 8)));
 }
 
 template <class T, int kColumns, class Tile>

@@ -37,17 +37,19 @@ WL_DEVICE void pin(Operand<T, K>& operand) {
   WL_UNROLL for (int i = 0; i < K / 4; ++i) ptx::pin(operand.steps[i / 4][i % 4]);
 }
 
-/// d = a b^T, with `a` 64 rows of a tile or an operand in registers.
-template <int N, class Left, class Tile>
+/// d = a b^T, plus d if `kAccumulate`, with `a` 64 rows of a tile or an operand in registers.
+template <bool kAccumulate = false, int N, class Left, class Tile>
 WL_DEVICE void start_multiply_transposed(Accumulator<N>& d, Left& a, const Tile& b, int first_row = 0) {
   using T = typename Tile::Element;
   const TileDescriptor right(b);
+  if constexpr (kAccumulate) pin(d);
   ptx::fence_products();
   WL_UNROLL for (int k = 0; k < Tile::kColumns; k += 16) {
     if constexpr (kSame<Left, Operand<T, Tile::kColumns>>) {
-      ptx::Wgmma<N>::template issue<T, false>(d.values, a.steps[k / 16], right.at(0, k), k > 0);
+      ptx::Wgmma<N>::template issue<T, false>(d.values, a.steps[k / 16], right.at(0, k), kAccumulate || k > 0);
     } else {
-      ptx::Wgmma<N>::template issue<T, false>(d.values, TileDescriptor(a).at(first_row, k), right.at(0, k), k > 0);
+      ptx::Wgmma<N>::template issue<T, false>(d.values, TileDescriptor(a).at(first_row, k), right.at(0, k),
+                                              kAccumulate || k > 0);
     }
   }
   ptx::commit_products();

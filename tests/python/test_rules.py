@@ -74,7 +74,7 @@ def test_a_rule_sees_new_values_and_keeps_its_key(device):
     assert warploom.ScoreMod(lambda s, b, h, i, j: factor * s + other[h][j]).key == rule.key
 
 
-def test_indices_outside_an_array_move_to_its_edge():
+def test_indices_outside_an_array_read_its_last_element():
     q, table = np.zeros((1, 1, 1, 9)), np.array([1.0, 2, 3])
     out = warploom.attention(
         q,
@@ -82,7 +82,7 @@ def test_indices_outside_an_array_move_to_its_edge():
         np.eye(9)[None, :, None],
         score_mod=lambda s, b, h, i, j: expr.log(expr.lookup(table, j - 4)),
     )
-    np.testing.assert_allclose(out[0, 0, 0] * 19, [1, 1, 2, 3, 1, 2, 3, 3, 3])
+    np.testing.assert_allclose(out[0, 0, 0] * 21, [3, 1, 2, 3, 1, 2, 3, 3, 3])
 
 
 def test_block_mask(randn, device):

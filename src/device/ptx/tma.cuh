@@ -58,12 +58,6 @@ WL_DEVICE void add_floats(float4* destination, u32 source, u32 bytes) {
                : "memory");
 }
 
-WL_DEVICE void add_floats(float4* destination, float4 v) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "f"(v.x), "f"(v.y), "f"(v.z),
-               "f"(v.w)
-               : "memory");
-}
-
 WL_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 /// Waits until at most `kPending` of this thread's committed groups still need their shared memory.

@@ -47,6 +47,7 @@ struct QueueArguments {
   int* error_flag;
   BatchLengths lengths;  ///< Empty if the host knows them.
   int block_rows;
+  int checks_both_sides;  ///< For gradients: packed keys that are out of order break every sequence too.
 };
 
 /// A bias or a mask.
@@ -78,7 +79,7 @@ struct BlockMaskArguments {
 enum DropoutKind { kNoDropout, kDrawn, kGiven };
 
 struct DropoutArguments {
-  const u64* seed;
+  Indices seed;
   ScoreTensor mask;
   u32 threshold;  ///< A weight stays if its 16 random bits, shifted to the top, are at least this.
   float scale;    ///< For those that stay.
@@ -129,8 +130,17 @@ enum KeyLoad {
   kLoadByThreads,  ///< A warpgroup gathers the rows, and turns codes into values.
 };
 
+/// Which tensor comes through the copy engine; see staged_scores.cuh.
+enum Staged { kStagedNothing, kStagedBias, kStagedMask };
+
+struct StagedScores {
+  TensorMap map;
+  int by_batch, by_head;  ///< Zero where it broadcasts.
+};
+
 struct HopperArguments {
   TensorMap q_map, k_map, v_map;
+  StagedScores staged;
   ForwardArguments forward;
   int q_batched, kv_batched;  ///< Zero if packed.
 };

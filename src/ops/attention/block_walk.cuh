@@ -29,7 +29,7 @@ class BlockWalk {
   }
 
   WL_DEVICE int count() const {
-    if constexpr (!Config::kHasBlockMask) return top_ + 1 - bottom_;
+    if (!Config::kHasBlockMask) return top_ + 1 - bottom_;
     int total = 0;
     WL_NO_UNROLL for (int top = top_; top >= bottom_; top -= kWarpSize) total +=
         __popc(__ballot_sync(~0U, own_state(top) != kEmpty));
@@ -38,7 +38,7 @@ class BlockWalk {
 
   /// Past the end it gives an empty block.
   WL_DEVICE KeyStep next() {
-    if constexpr (!Config::kHasBlockMask) return {top_-- * Config::kBlockKeys, kPartial};
+    if (!Config::kHasBlockMask) return {top_-- * Config::kBlockKeys, kPartial};
     while (waiting_ == 0) {
       if (top_ < bottom_) return {0, kEmpty};
       const int state = own_state(top_);

@@ -17,7 +17,7 @@ class DropoutStrip {
 
   WL_DEVICE void begin(const ForwardArguments& args, const Work& work, int first_row) {
     if constexpr (Config::kDropout == kDrawn) {
-      seed_ = *args.dropout.seed;
+      seed_ = args.dropout.seed.at(0, 0, 0);
       batch_ = work.sequence.batch;
       head_ = work.head;
       first_row_ = first_row;

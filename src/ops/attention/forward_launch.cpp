@@ -8,6 +8,7 @@
 #include "expr/table.hpp"
 #include "ops/attention/score_rule.hpp"
 #include "runtime/kernel_views.hpp"
+#include "runtime/tensor_map.hpp"
 
 namespace warploom::attention_ops {
 namespace {
@@ -40,6 +41,11 @@ void TileShape::slice_values(const Traits& traits, int limit) {
   slice(traits.value_channels, limit, traits.format == CacheFormat::plain ? 16 : 64);
 }
 
+int TileShape::staged_bytes() const {
+  const int element = staged == device::kStagedBias ? 2 : staged == device::kStagedMask ? 1 : 0;
+  return (transposed ? keys : rows) * round_up((transposed ? rows : keys) * element, 128);
+}
+
 void TileShape::require_fit_to_blocks(const Traits& traits, const Knobs& knobs) const {
   knobs.require(!traits.follows_blocks() || (kMaskBlock % rows == 0 && kMaskBlock % keys == 0),
                 "with a mask, its tiles have to divide 128");
@@ -63,6 +69,7 @@ KernelSource forward_source(std::string_view name, std::string_view file, const 
   return add_mask_rule(source, traits.mask_mod, traits.score_mod.tables())
       .constant("kTransposed", tile.transposed)
       .constant("kHasBlockMask", traits.follows_blocks())
+      .constant("kStaged", tile.staged)
       .constant("kSlices", tile.slices)
       .type("Bias", traits.bias_type)
       .type("Slope", traits.slope_type)
@@ -72,6 +79,13 @@ KernelSource forward_source(std::string_view name, std::string_view file, const 
       .constant("kHasMask", traits.has_mask)
       .constant("kHasAlibi", traits.has_alibi)
       .function(ExprProgram(score_body(traits)).device_function("score_rule"));
+}
+
+device::StagedScores staged_scores(const Problem& problem, const TileShape& tile) {
+  if (tile.staged == device::kStagedNothing) return {};
+  const Tensor scores = without_repeats(*(tile.staged == device::kStagedBias ? problem.bias : problem.mask));
+  return {make_tensor_map(scores, {1, 1, tile.transposed ? tile.keys : tile.rows, 128 / size_of(scores.dtype())}),
+          scores.size(0) > 1 ? 1 : 0, scores.size(1) > 1 ? 1 : 0};
 }
 
 device::BatchLengths batch_lengths(const Problem& p) {
@@ -94,7 +108,7 @@ device::ForwardArguments forward_arguments(const Problem& p, const GpuInfo& gpu,
       .sinks = by_head(p.sinks),
       .bias = score_tensor(p.bias),
       .mask = score_tensor(p.mask),
-      .dropout = {.seed = p.dropout_seed ? static_cast<const device::u64*>(p.dropout_seed->data()) : nullptr,
+      .dropout = {.seed = p.dropout_seed,
                   .mask = score_tensor(p.dropout_mask),
                   .threshold = p.dropout_threshold() << 16,
                   .scale = static_cast<float>(p.dropout_scale())},
@@ -140,12 +154,13 @@ std::size_t queue_bytes(const Problem& problem, const TileShape& tile) {
 }
 
 void prepare_queue(const Kernel& kernel, const Problem& problem, const TileShape& tile, void* queue,
-                   cuda::Stream stream) {
+                   cuda::Stream stream, bool for_gradients) {
   const device::QueueArguments arguments{
       .queue = static_cast<device::WorkQueue*>(queue),
       .error_flag = index_error_flag(problem.device()),
       .lengths = problem.traits.ragged ? batch_lengths(problem) : device::BatchLengths{},
-      .block_rows = tile.rows};
+      .block_rows = tile.rows,
+      .checks_both_sides = for_gradients ? 1 : 0};
   kernel.launch({.threads = kQueueThreads, .shared_bytes = kQueueThreads / 32 * sizeof(int)}, arguments, stream);
 }
 

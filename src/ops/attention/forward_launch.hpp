@@ -10,11 +10,14 @@ namespace warploom::attention_ops {
 struct TileShape {
   int rows = 0, keys = 0;
   int slice_channels = 0, slices = 1;  ///< Wide results take several passes, which each compute the scores.
-  bool transposed = false;             ///< Its rows are keys.
+  device::Staged staged = device::kStagedNothing;
+  bool transposed = false;  ///< Its rows are keys.
 
   /// Into the widest equal slices of at most `limit` channels.
   void slice(int channels, int limit, int multiple);
   void slice_values(const Traits& traits, int limit);
+  /// For each stage.
+  int staged_bytes() const;
   void require_fit_to_blocks(const Traits& traits, const Knobs& knobs) const;
 };
 
@@ -25,6 +28,9 @@ KernelSource forward_source(std::string_view name, std::string_view file, const 
 
 device::ForwardArguments forward_arguments(const Problem& problem, const GpuInfo& gpu, void* queue);
 
+/// `problem` is not transposed, though the tile may be.
+device::StagedScores staged_scores(const Problem& problem, const TileShape& tile);
+
 device::BatchLengths batch_lengths(const Problem& problem);
 
 /// Exact, or an upper bound if lengths live on the device.
@@ -33,6 +39,6 @@ std::int64_t tile_count(const Problem& problem, const TileShape& tile);
 KernelSource queue_source(const Traits& traits);
 std::size_t queue_bytes(const Problem& problem, const TileShape& tile);
 void prepare_queue(const Kernel& kernel, const Problem& problem, const TileShape& tile, void* queue,
-                   cuda::Stream stream);
+                   cuda::Stream stream, bool for_gradients = false);
 
 }  // namespace warploom::attention_ops

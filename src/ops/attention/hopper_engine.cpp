@@ -44,6 +44,7 @@ class HopperLauncher final : public Launcher {
                         key_load_ != device::kLoadByThreads;
     warpgroups_ = knobs.choose("warpgroups", narrow ? 3 : 2, 1, 4);
     tile_.rows = 64 * warpgroups_;
+    tile_.staged = static_cast<device::Staged>(traits.key_channels <= 256 ? traits.stageable : 0);
     stages_ = 2;
 
     tile_.keys = 128;
@@ -70,8 +71,8 @@ class HopperLauncher final : public Launcher {
                             .constant("kStages", stages_)
                             .constant("kKeyLoad", key_load_)
                             .constant("kQueryInRegisters", query_in_registers_)
-                            .constant("kProducerRegisters", kRegisters[key_load_][warpgroups_].producer)
-                            .constant("kConsumerRegisters", kRegisters[key_load_][warpgroups_].consumer)
+                            .constant("kProducerRegisters", registers().producer)
+                            .constant("kConsumerRegisters", registers().consumer)
                             .constant("kSharedBytes", shared_bytes()),
                         queue_source(traits_)};
     DerivedBlocks::add_source(sources, traits_);
@@ -100,6 +101,7 @@ class HopperLauncher final : public Launcher {
     device::HopperArguments arguments{.q_map = map(problem.q, 64),
                                       .k_map = key_map(problem.k),
                                       .v_map = key_map(problem.v),
+                                      .staged = staged_scores(problem, tile_),
                                       .forward = forward_arguments(problem, gpu_, queue),
                                       .q_batched = problem.queries.packed ? 0 : 1,
                                       .kv_batched = problem.keys.packed ? 0 : 1};
@@ -124,19 +126,23 @@ class HopperLauncher final : public Launcher {
     return rounds > 1 && divide_up(tiles(problem, 2), gpu_.multiprocessors / 2) == rounds ? kPaired : kFixed;
   }
 
+  /// Walking a block mask takes as many as walking a page table.
+  RegisterSplit registers() const {
+    return kRegisters[traits_.follows_blocks() ? device::kLoadPages : key_load_][warpgroups_];
+  }
+
   int shared_bytes() const {
     const int key_row = round_up<int>(traits_.key_channels, 64) * 2, value_row = round_up(tile_.slice_channels, 64) * 2;
-    return tile_.rows * key_row + stages_ * tile_.keys * (key_row + value_row) + 1024;
+    return tile_.rows * key_row + stages_ * (tile_.keys * (key_row + value_row) + tile_.staged_bytes()) + 1024;
   }
 
   /// What a thread has left after the scores, the weights, the result, a block of bias and mask, and bookkeeping.
   int spare_registers() const {
     const int bias = traits_.has_bias ? tile_.keys * size_of(traits_.bias_type) / 8 + 8 : 0;
     const int masks = (traits_.has_mask ? 1 : 0) + (traits_.dropout == device::kGiven ? 1 : 0);
-    const int rules = traits_.score_mod || traits_.mask_mod || traits_.dropout == device::kDrawn ? 24 : 0;
+    const int rules = traits_.score_mod || traits_.mask_mod || traits_.dropout == device::kDrawn ? 16 : 0;
     const int mask = std::max(masks * (tile_.keys / 4 + 8), rules);
-    return kRegisters[key_load_][warpgroups_].consumer - tile_.keys * 3 / 4 - tile_.slice_channels / 2 - bias - mask -
-           32;
+    return registers().consumer - tile_.keys * 3 / 4 - tile_.slice_channels / 2 - bias - mask - 32;
   }
 
   Traits traits_;

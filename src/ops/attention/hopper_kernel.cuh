@@ -83,6 +83,13 @@ class HopperConsumer : HopperLayout<Config> {
 
   WL_DEVICE void start_scores() {
     k_cursor_.wait_until_full(shared_.k_pipeline);
+    // Shared memory is slow to answer once the products are reading it.
+    if constexpr (Config::kHasBlockMask) {
+      first_key_ = shared_.steps[k_cursor_.stage()].first_key;
+      state_ = shared_.steps[k_cursor_.stage()].state;
+    }
+    if constexpr (Layout::kStagesScores)
+      strip_.read(shared_.staged.items[k_cursor_.stage()], 16 * warp_, {first_key_, state_});
     if constexpr (Config::kQueryInRegisters) {
       start_multiply_transposed(scores_, query_, shared_.k[k_cursor_.stage()]);
     } else {
@@ -93,10 +100,10 @@ class HopperConsumer : HopperLayout<Config> {
   /// Leaves the block's weights in `scores_`. `kPending` products started later may still be running.
   template <int kPending>
   WL_DEVICE void finish_scores() {
-    const KeyStep step = Config::kHasBlockMask ? shared_.steps[k_cursor_.stage()] : KeyStep{first_key_, kPartial};
+    const KeyStep step{first_key_, state_};
     strip_.fetch(args_, step);
     finish_products<kPending>(scores_);
-    if constexpr (Config::kHasBlockMask) __syncwarp();
+    if constexpr (Config::kHasBlockMask || Layout::kStagesScores) __syncwarp();
     k_cursor_.release(shared_.k_pipeline, ptx::cluster_size());
     --blocks_left_;
     if (!Config::kQueryInRegisters && blocks_left_ == 0) q_cursor_.release(q_pipeline());
@@ -128,6 +135,7 @@ class HopperConsumer : HopperLayout<Config> {
   const Work* work_;
   u32 tiles_begun_ = 0;
   int blocks_left_, first_key_;
+  BlockState state_ = kPartial;
   ScoreStrip<Config> strip_;
   OnlineSoftmax softmax_;
   float shrink_[2];
@@ -150,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(HopperLayout<Config>::kThreads, 1)
     }
     ptx::prefetch_map(args.q_map);
     for (auto& pipeline : shared.q_pipelines) pipeline.init(4);
-    shared.k_pipeline.init(4 * Layout::kWarpgroups * blocks, Layout::kLoadingWarps);
+    shared.k_pipeline.init(4 * Layout::kWarpgroups * blocks, Layout::kLoadingWarps + (Layout::kStagesScores ? 1 : 0));
     shared.v_pipeline.init(4 * Layout::kWarpgroups * blocks, Layout::kLoadingWarps);
     shared.ragged_values.init(Layout::kLoadingWarps);
     ptx::Barrier::fence_init();

@@ -2,7 +2,7 @@
 
 #include "device/pipeline.cuh"
 #include "device/tile.cuh"
-#include "ops/attention/block_walk.cuh"
+#include "ops/attention/staged_scores.cuh"
 
 namespace warploom::device {
 
@@ -18,10 +18,13 @@ struct HopperLayout {
   /// The producer describes tile n once every warpgroup has begun tile n - 2, and so may be writing out tile n - 3.
   static constexpr u32 kWorkSlots = 4;
 
+  static constexpr bool kStagesScores = Config::kStaged != kStagedNothing;
+
   struct Shared {
     SwizzledTile<T, 64, kDepth> q[kWarpgroups];
     SwizzledTile<T, kKeys, kDepth> k[kStages];
     SwizzledTile<T, kKeys, Config::kSliceChannels> v[kStages];
+    [[no_unique_address]] OptionalArray<StagedTile<Config, kRows>, kStagesScores ? kStages : 0> staged;
     Work work[kWorkSlots];  ///< Announced together with Q. One with no key blocks ends the kernel.
     Pipeline<1> q_pipelines[kWarpgroups];
     Pipeline<kStages> k_pipeline, v_pipeline;

@@ -55,9 +55,13 @@ class BoxLoader {
  public:
   explicit WL_DEVICE BoxLoader(const RingWriter<Config, kValues>& ring) : ring_(ring) {}
 
-  WL_DEVICE void describe_next(KeyStep step) {
-    ring_.wait_until_empty();
-    if (ptx::elect_one()) ring_.shared.steps[ring_.cursor.stage()] = step;
+  /// Sends what comes with the next block of keys.
+  WL_DEVICE void accompany(const Work& work, KeyStep step) {
+    ptx::Barrier& full = ring_.wait_until_empty();
+    if (!ptx::elect_one()) return;
+    ring_.shared.steps[ring_.cursor.stage()] = step;
+    if constexpr (Layout::kStagesScores)
+      start_staging<Config>(ring_.shared.staged.items[ring_.cursor.stage()], ring_.args.staged, work, step, full);
   }
 
   WL_DEVICE void load(const KeyBlock& block, bool wanted = true) {

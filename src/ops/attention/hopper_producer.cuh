@@ -45,7 +45,7 @@ class HopperProducer : HopperLayout<Config> {
         const KeyStep step = walk.next();
         const int first_key = step.first_key, row = sequence.key_start + first_key;
         const KeyRange wanted{first_wanted - first_key, sequence.keys - first_key};
-        if constexpr (Config::kHasBlockMask) keys_.describe_next(step);
+        if constexpr (Config::kHasBlockMask || Layout::kStagesScores) keys_.accompany(work, step);
         keys_.load({{0, row, key_head, volume}, wanted});
         values_.load(due_values, round > 0 || done > 0);
         if (done == 0 && leads_) load_queries(queries);

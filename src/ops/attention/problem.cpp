@@ -117,10 +117,10 @@ void check_dropout(const Checker& check, const AttentionOptions& options, Proble
   } else if (options.dropout > 0) {
     if (!options.dropout_seed)
       check.refuse("dropout is {}; expected a dropout_seed or a dropout_mask with it", options.dropout);
-    check.input("dropout_seed", *options.dropout_seed, {i64});
+    check.input("dropout_seed", *options.dropout_seed, {i32, i64});
     if (options.dropout_seed->element_count() != 1)
       check.expected("dropout_seed", *options.dropout_seed, "one element");
-    problem.dropout_seed = options.dropout_seed;
+    problem.dropout_seed = {{options.dropout_seed->data()}, options.dropout_seed->dtype() == i64 ? 1 : 0};
     problem.traits.dropout = device::kDrawn;
   }
 }
@@ -178,6 +178,13 @@ void set_traits(Traits& traits, const Problem& p, const AttentionOptions& option
   traits.chunked_output = size_of(p.out.dtype()) == 2 && p.out.size(3) % 8 == 0 && has_aligned_rows(p.out, 16);
   traits.equal_groups = p.k.size(2) == p.v.size(2);
   traits.batch_invariant = options.batch_invariant;
+  const auto is_stageable = [](const std::optional<Tensor>& x) {
+    return x && size_of(x->dtype()) <= 2 && x->element_count() != 0 && x->stride(2) != 0 && x->size(2) > kFewQueries &&
+           fits_tensor_map(without_repeats(*x));
+  };
+  traits.stageable = is_stageable(p.bias)   ? device::kStagedBias
+                     : is_stageable(p.mask) ? device::kStagedMask
+                                            : device::kStagedNothing;
   traits.has_block_mask = p.block_mask.has_value();
   traits.score_mod = RuleId(options.score_mod);
   traits.mask_mod = RuleId(options.mask_mod);
@@ -251,6 +258,11 @@ int Problem::size_class(const GpuInfo& /*gpu*/) const {
   return total(keys) > 2 * total(queries) ? kMixed : kLong;
 }
 
+Tensor without_repeats(Tensor scores) {
+  for (const int axis : {0, 1}) scores = scores.stride(axis) == 0 ? scores.slice(axis, 0, 1) : scores;
+  return scores;
+}
+
 void add_tables(const Checker& check, const char* name, const Rule& rule, std::vector<Tensor>& tables) {
   for (const Tensor& table : rule.tensors()) {
     check.input(name, table, {boolean, u8, i8, i32, i64, f16, bf16, f32, table.device().is_gpu() ? f32 : f64});
@@ -283,6 +295,7 @@ std::string Problem::describe() const {
   note(traits.has_mask, "mask");
   if (traits.score_mod) note(true, traits.score_mod->key, "score_mod");
   if (traits.mask_mod) note(true, traits.mask_mod->key, "mask_mod");
+  note(traits.stageable != device::kStagedNothing, "aligned rows of scores");
   note(traits.has_block_mask, "block mask");
   note(traits.dropout != device::kNoDropout, traits.dropout == device::kDrawn ? "dropout" : "dropout mask");
   note(traits.has_sinks, "sinks", name_of(traits.sink_type));

@@ -31,7 +31,8 @@ struct Traits : cache_ops::CacheTraits {
   bool appends = false, transforms_queries = false, batch_invariant = false;
   bool ragged_queries = false, has_block_mask = false;
   std::uint8_t dropout = device::kNoDropout;
-  std::array<bool, 2> unused{};  ///< In place of padding.
+  std::uint8_t stageable = device::kStagedNothing;
+  bool unused = false;  ///< In place of padding.
   RuleId score_mod, mask_mod;
 
   bool paged() const { return page_size != 0; }
@@ -94,7 +95,7 @@ class Problem final : public Operation {
   std::optional<TokenSteps> steps;
   std::optional<Tensor> bias, mask;                ///< [batch, head, query, key]
   std::optional<Tensor> dropout_mask, block_mask;  ///< The same, or by blocks.
-  std::optional<Tensor> dropout_seed;
+  device::Indices dropout_seed{};
   std::vector<Tensor> tables;                   ///< Those of `score_mod`, and then those of `mask_mod`.
   std::optional<Tensor> alibi_slopes, sinks;    ///< [batch, head]
   std::optional<Tensor> lse, row_max, row_sum;  ///< [batch, head, query]
@@ -112,6 +113,9 @@ class Problem final : public Operation {
   void check_options(const Checker& check, const Tensor& given_out, const Tensor& given_q,
                      const AttentionOptions& options);
 };
+
+/// A bias or a mask with size one along the batch and the heads that it repeats over.
+Tensor without_repeats(Tensor scores);
 
 /// Checks a rule's tensors, and appends them.
 void add_tables(const Checker& check, const char* name, const Rule& rule, std::vector<Tensor>& tables);

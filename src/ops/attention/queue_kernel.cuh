@@ -14,11 +14,15 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
   const int thread = static_cast<int>(threadIdx.x);
   using Block = ThreadGroup<Config::kThreads>;
   const BatchEntries<Config, Block> entries(args.lengths);
+  const bool all_broken =
+      args.checks_both_sides != 0 && args.lengths.keys.packed != 0 && entries.is_disordered(args.lengths.keys);
   using Scan = BlockScan<int, Block>;
   Scan scan(shared_memory<Scan::Shared>());
   auto* table = reinterpret_cast<Sequence*>(args.queue + 1);
   for (int first = 0; first < entries.count(); first += Config::kThreads) {
     Sequence sequence = first + thread < entries.count() ? entries.for_forward(first + thread) : Sequence{};
+    if (all_broken)
+      sequence = {.batch = sequence.batch, .query_start = sequence.query_start, .rows = sequence.rows, .broken = 1};
     if (sequence.broken != 0) *args.error_flag = 1;
     const int blocks = divide_up(sequence.rows, args.block_rows);
     sequence.first_block = scan.add(blocks);

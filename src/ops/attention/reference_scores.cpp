@@ -96,8 +96,7 @@ double HeadScores::dropout_factor(std::int64_t row, std::int64_t key) const {
   const Problem& p = problem_;
   if (p.dropout_mask) return get(*p.dropout_mask, batch_, head_, row, key) * p.dropout_scale();
   if (!p.dropout_seed) return 1;
-  const device::Philox draws =
-      device::dropout_draws(*static_cast<const std::uint64_t*>(p.dropout_seed->data()), batch_, head_, row, key);
+  const device::Philox draws = device::dropout_draws(p.dropout_seed.at(0, 0, 0), batch_, head_, row, key);
   const std::uint32_t draw = draws.words[row / 8 % 2 + key / 8 % 2 * 2] >> key % 2 * 16 & 0xffff;
   return draw >= p.dropout_threshold() ? p.dropout_scale() : 0;
 }

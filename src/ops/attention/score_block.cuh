@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/fragment.cuh"
+#include "device/tile.cuh"
 #include "ops/attention/work.cuh"
 
 namespace warploom::device {
@@ -35,6 +35,11 @@ class ScoreBlock {
       }
       return;
     }
+    if (sizeof(T) < 4 && tensor.view.column == 0) {  // Key padding, in the transposed problem.
+      const u32 own[2] = {keys > 0 ? load_bits(rows_[0]) : 0, keys > 0 ? load_bits(rows_[1]) : 0};
+      WL_UNROLL for (int i = 0; i < kCount / 2; ++i) words_[i] = own[i % 2] * (sizeof(T) == 2 ? 0x10001 : 0x101);
+      return;
+    }
     WL_UNROLL for (int i = 0; i < kCount; ++i) {
       const int column = key + Layout::column_of(i);
       const u32 bits = column < keys ? load_bits(rows_[Layout::half_of(i)] + column * tensor.view.column) : 0;
@@ -42,6 +47,33 @@ class ScoreBlock {
         words_[i] = bits;
       } else {
         words_[i / 2] = i % 2 == 0 ? bits : words_[i / 2] | bits << 8 * sizeof(T);
+      }
+    }
+  }
+
+  /// From a `StagedTile`, in which the strip starts at `first_row`.
+  template <bool kTransposed, class Tile>
+  WL_DEVICE void read(Tile& tile, int first_row) {
+    if constexpr (sizeof(T) == 2) {
+      WL_UNROLL for (int i = 0; i < kColumns / 16; ++i) {
+        u32 step[4];
+        kTransposed ? load_transposed_step(step, tile, first_row, 16 * i)
+                    : load_operand_step(step, tile, first_row, 16 * i);
+        WL_UNROLL for (int j = 0; j < 4; ++j) words_[4 * i + j] = step[j];
+      }
+    } else {
+      const auto byte = [&](int row, int column, int within) {
+        return reinterpret_cast<const u8*>(tile.chunk(row, column)) + within;
+      };
+      WL_UNROLL for (int i = 0; i < kCount; i += 2) {
+        const int row = thread_row(Layout::half_of(i)), column = Layout::column_of(i);
+        if constexpr (kTransposed) {
+          words_[i / 2] = *byte(column + thread_column(), first_row, row) |
+                          *byte(column + thread_column() + 1, first_row, row) << 8;
+        } else {
+          words_[i / 2] =
+              *reinterpret_cast<const u16*>(byte(first_row + row, column / 16 * 16, column % 16 + thread_column()));
+        }
       }
     }
   }

@@ -52,16 +52,28 @@ class ScoreStrip {
     dropout.begin(args, work, first_row);
   }
 
-  /// Starts to read the bias and the masks of a key block.
+  /// Takes the staged tensor's part of a key block.
+  template <class Tile>
+  WL_DEVICE void read(Tile& tile, int first_row, KeyStep step) {
+    if constexpr (Config::kStaged == kStagedBias) {
+      bias_.template read<Config::kTransposed>(tile, first_row);
+    } else if (step.state == kPartial) {
+      mask_.template read<Config::kTransposed>(tile, first_row);
+    }
+  }
+
+  /// Starts to read the rest of the bias and the masks.
   WL_DEVICE void fetch(const ForwardArguments& args, KeyStep step) {
-    if constexpr (Config::kHasBias) bias_.fetch(args.bias, step.first_key, keys_);
-    if (Config::kHasMask && step.state == kPartial) mask_.fetch(args.mask, step.first_key, keys_);
+    if constexpr (Config::kHasBias && Config::kStaged != kStagedBias) bias_.fetch(args.bias, step.first_key, keys_);
+    if (Config::kHasMask && Config::kStaged != kStagedMask && step.state == kPartial)
+      mask_.fetch(args.mask, step.first_key, keys_);
     dropout.fetch(args, step.first_key, keys_);
   }
 
   /// For value `i` of the block.
   WL_DEVICE ScoreInputs inputs(const ForwardArguments& args, int first_key, int i, float dot) const {
     const int column = first_key + thread_column(), across = Layout::column_of(i), down = 8 * Layout::half_of(i);
+    __builtin_assume(column >= 0 && column < kNoLimit);  // Spares lookups the test for an index from the end.
     const auto from = [&](int origin) {
       return static_cast<float>(column - origin) + static_cast<float>(across - down);
     };
@@ -73,9 +85,10 @@ class ScoreStrip {
     return in;
   }
 
-  /// Whether the masks keep value `i` of a partial block.
-  WL_DEVICE bool is_kept(int i, const ScoreInputs& in) const {
-    return (!Config::kHasMask || mask_[i]) & Config::MaskRule::keeps(in);
+  // For value `i` of a partial block.
+  WL_DEVICE bool is_kept_by_mask(int i) const { return !Config::kHasMask || mask_[i]; }
+  WL_DEVICE bool is_kept_by_rule(const ForwardArguments& args, int first_key, int i) const {
+    return Config::MaskRule::keeps(inputs(args, first_key, i, 0));
   }
 
   WL_DEVICE bool meets_end(int first_key) const { return first_key + kKeys > seen_by_all_.end; }
@@ -97,7 +110,7 @@ class ScoreStrip {
     WL_UNROLL for (int i = 0; i < Layout::kCount; ++i) scores.values[i] =
         Config::score_rule(inputs(args, step.first_key, i, scores.values[i]));
     if ((Config::kHasMask || Config::kHasMaskRule) && step.state == kPartial)
-      hide_unless([&](int i) { return is_kept(i, inputs(args, step.first_key, i, 0)); });
+      hide_unless([&](int i) { return is_kept_by_mask(i) & is_kept_by_rule(args, step.first_key, i); });
     if (meets_end(step.first_key) || step.state == kEmpty) {
       const Band seen = step.state == kEmpty ? Band{} : band(args, step.first_key);
       hide_unless([&](int i) { return !seen.has_ended(i); });

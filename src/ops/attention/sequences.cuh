@@ -15,10 +15,15 @@ class BatchEntries {
   explicit WL_DEVICE BatchEntries(const BatchLengths& lengths) : lengths_(lengths) {
     if (!packed()) return;
     // Once packed offsets are out of order, no row can be said to belong to any sequence.
-    WL_NO_UNROLL for (int batch = Group::thread(); batch < lengths.batch; batch += Group::kThreads) {
-      disordered_ |= !reserved_span(lengths.queries, batch).valid;
-    }
-    disordered_ = Group::any(disordered_);
+    disordered_ = is_disordered(lengths.queries);
+  }
+
+  /// The whole group calls this too.
+  WL_DEVICE bool is_disordered(const LengthSource& side) const {
+    bool found = false;
+    WL_NO_UNROLL for (int batch = Group::thread(); batch < lengths_.batch; batch += Group::kThreads) found |=
+        !reserved_span(side, batch).valid;
+    return Group::any(found);
   }
 
   WL_DEVICE int count() const { return disordered_ ? 1 : lengths_.batch + (packed() ? 2 : 0); }

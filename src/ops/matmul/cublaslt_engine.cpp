@@ -14,7 +14,7 @@ namespace warploom::matmul_ops {
 namespace {
 
 constexpr int kAlgorithms = 12;
-constexpr std::size_t kWorkspaceBytes = 32 << 20, kAlignment = 256, kShapesKept = 1024;
+constexpr std::size_t kWorkspaceBytes = 32 << 20, kAlignment = 256, kShapesKept = 1024, kFirstWithBlocks = 120900;
 
 const OptionalLibrary& cublas() {
   static const OptionalLibrary library = [] {
@@ -182,8 +182,12 @@ class CublasLtLauncher final : public Launcher {
     if (form_.bias) call.operation.set(lt::kEpilogue, lt::kAddBias);
     if (needs_scalars_kernel_) call.operation.set(lt::kPointerMode, lt::kOnDevice);
     if (traits_.a.is_fp8() && traits_.fast_accumulation) call.operation.set(lt::kFastAccumulation, std::int8_t{1});
-    for (const int attribute : {lt::kScaleModeA, lt::kScaleModeB}) {
-      if (traits_.a.scaled) call.operation.set(attribute, traits_.a.is_fp8() ? lt::kScalesOf32 : lt::kScalesOf16);
+    if (traits_.a.scaled) {
+      const int mode = traits_.has_library_blocks ? lt::kScalesOf128
+                       : traits_.a.is_fp8()       ? lt::kScalesOf32
+                                                  : lt::kScalesOf16;
+      call.operation.set(lt::kScaleModeA, traits_.has_library_blocks ? lt::kScalesOfSquares : mode);
+      call.operation.set(lt::kScaleModeB, mode);
     }
     set_addresses(call.operation, problem);
 
@@ -235,6 +239,11 @@ bool types_suit(const Problem& problem, const GpuInfo& gpu) {
   if (a.type == i8) return b.type == i8 && !a.scaled && !b.scaled && out == i32 && !form.bias && form.scalars.empty();
   if (!is_floating(out) || (form.bias && out == f32) || (a.type == e5m2 && b.type == e5m2)) return false;
   if (!a.scaled && !b.scaled) return a.is_fp8() && b.is_fp8() && gpu.architecture >= 89;
+  if (problem.traits.has_library_blocks) {
+    return gpu.architecture == 90 && a.is_fp8() && b.is_fp8() && !form.bias && form.scalars.empty() &&
+           !problem.traits.fast_accumulation && cublas().exists() &&
+           cublas().call<std::size_t>("cublasLtGetVersion") >= kFirstWithBlocks;
+  }
   return gpu.architecture >= 100 && is_microscaled(a) && is_microscaled(b) && a.bits() == b.bits();
 }
 

@@ -15,6 +15,7 @@ class ProductConsumer {
   using A = typename Config::A;
   using B = typename Config::B;
   static constexpr int kColumns = Layout::kColumns, kStrips = Layout::kStrips;
+  static constexpr bool kScalesEachColumn = B::kScaled && Layout::kScaleColumns == 1;
   /// What tensor cores add in.
   using Partial = Choose<kSame<typename A::Type, i8>, int, float>;
 
@@ -32,7 +33,9 @@ class ProductConsumer {
       // Rows past the end are multiplied too. Blocks that keep in step find each other's loads in L2.
       WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) writer_.prefetch(work, work.row + warp_row_ + 64 * strip);
       Accumulator<kColumns, typename Config::Sum> sums[kStrips];
-      if constexpr (Config::kPromotes) {
+      if constexpr (Config::kPromotes && kStrips == 1 && kColumns <= 128 && !kScalesEachColumn) {
+        sum_outside_in_turns(sums[0], blocks);
+      } else if constexpr (Config::kPromotes) {
         sum_outside(sums, blocks);
       } else if constexpr (Config::kHasPrologue) {
         sum_with_prologue(sums, work);
@@ -134,47 +137,93 @@ class ProductConsumer {
     }
   }
 
+  /// The scales of one stage's sum, for each of a thread's rows. Those of single columns stay in shared memory.
+  struct Factors {
+    static constexpr int kCount = kScalesEachColumn ? 1 : kColumns / Layout::kScaleColumns;
+    float values[2][kCount];
+  };
+
+  template <int N>
+  WL_DEVICE void start_part(Accumulator<N, Partial>& part, Factors& factors, int strip, int column) {
+    pin(part);
+    ptx::fence_products();
+    multiply(part, strip, column, false);
+    ptx::commit_products();
+    WL_UNROLL for (int half = 0; half < 2; ++half) {
+      const float own = A::kScaled ? shared_.a_scales[cursor_.stage()][warp_row_ + 64 * strip + thread_row(half)] : 1;
+      WL_UNROLL for (int i = 0; i < Factors::kCount; ++i) factors.values[half][i] =
+          B::kScaled && !kScalesEachColumn ? own * shared_.b_scales[cursor_.stage()][i] : own;
+    }
+  }
+
+  template <int N>
+  WL_DEVICE void add_part(Accumulator<kColumns>& sums, const Accumulator<N, Partial>& part, const Factors& factors,
+                          int first) const {
+    WL_UNROLL for (int i = 0; i < N / 2; ++i) {
+      const int half = part.half_of(i), column = first + part.column_of(i);
+      const float factor = kScalesEachColumn
+                               ? factors.values[half][0] * shared_.b_scales[cursor_.stage()][column + thread_column()]
+                               : factors.values[half][column / Layout::kScaleColumns];
+      sums.values[first / 2 + i] += part.values[i] * factor;
+    }
+  }
+
   /// Tensor cores truncate as they add, and keep only 14 bits of a sum of FP8. So each stage's sum is added, and
   /// scaled, outside them, while the other warpgroup multiplies.
   WL_DEVICE void sum_outside(Accumulator<kColumns> (&sums)[kStrips], int blocks) {
-    constexpr int kPieces = kColumns > 128 ? 2 : 1, kWidth = kColumns / kPieces, kShared = Layout::kScaleColumns;
+    constexpr int kPieces = kColumns > 128 ? 2 : 1, kWidth = kColumns / kPieces;
     WL_UNROLL for (int strip = 0; strip < kStrips; ++strip) sums[strip].clear();
     Accumulator<kWidth, Partial> part;
     WL_NO_UNROLL for (int block = 0; block < blocks; ++block) {
       wait_for_stage();
-      const float* b_scales = shared_.b_scales[cursor_.stage()];
       WL_UNROLL for (int piece = 0; piece < kStrips * kPieces; ++piece) {
         const int strip = piece / kPieces, first = piece % kPieces * kWidth;
         const bool last = piece + 1 == kStrips * kPieces;
-        pin(part);
-        ptx::fence_products();
-        multiply(part, strip, first, false);
-        ptx::commit_products();
-
-        constexpr bool kByColumn = B::kScaled && kShared == 1;
-        float factors[2][kByColumn ? 1 : kColumns / kShared];
-        WL_UNROLL for (int half = 0; half < 2; ++half) {
-          const float own =
-              A::kScaled ? shared_.a_scales[cursor_.stage()][warp_row_ + 64 * strip + thread_row(half)] : 1;
-          WL_UNROLL for (int i = 0; i < (kByColumn ? 1 : kColumns / kShared); ++i) factors[half][i] =
-              B::kScaled && !kByColumn ? own * b_scales[i] : own;
-        }
+        Factors factors;
+        start_part(part, factors, strip, first);
         finish_products<0>(part);
-        if (last && !kByColumn) release_after_reads();
-        WL_UNROLL for (int i = 0; i < kWidth / 2; ++i) {
-          const int half = part.half_of(i), column = first + part.column_of(i);
-          const float factor =
-              kByColumn ? factors[half][0] * b_scales[column + thread_column()] : factors[half][column / kShared];
-          sums[strip].values[first / 2 + i] += part.values[i] * factor;
-        }
-        if (last && kByColumn) release_after_reads();
+        if (last && !kScalesEachColumn) release_after_reads(cursor_);
+        add_part(sums[strip], part, factors, first);
+        if (last && kScalesEachColumn) release_after_reads(cursor_);
       }
     }
   }
 
-  WL_DEVICE void release_after_reads() {
+  /// The other warpgroup alone cannot cover that in a small tile, which has registers for a second part under way.
+  WL_DEVICE void sum_outside_in_turns(Accumulator<kColumns>& sums, int blocks) {
+    sums.clear();
+    Accumulator<kColumns, Partial> parts[2];
+    Factors factors[2];
+    Cursor<Config::kStages> in_use = cursor_;
+    const auto start = [&](int which) {
+      wait_for_stage();
+      start_part(parts[which], factors[which], 0, 0);
+      cursor_.advance();
+    };
+    const auto add = [&](int which) {
+      pin(parts[which]);
+      release_after_reads(in_use);
+      add_part(sums, parts[which], factors[which], 0);
+    };
+    // The assembler cannot follow a part from one round of a loop into the next, so rounds are runs of stages.
+    WL_UNROLL for (int level = 0; level < 3; ++level) {
+      const int run = level == 0 ? 16 : level == 1 ? 4 : 1;
+      WL_NO_UNROLL for (; blocks >= run; blocks -= run) {
+        start(0);
+        WL_UNROLL for (int i = 1; i < run; ++i) {
+          start(i % 2);
+          ptx::wait_for_products<1>();
+          add(1 - i % 2);
+        }
+        ptx::wait_for_products<0>();
+        add(1 - run % 2);
+      }
+    }
+  }
+
+  WL_DEVICE void release_after_reads(Cursor<Config::kStages>& cursor) {
     if constexpr (A::kScaled || B::kScaled) __syncwarp();
-    release(cursor_);
+    release(cursor);
   }
 
   const ProductArguments& args_;

@@ -20,7 +20,8 @@ inline constexpr int kCompute32F = 68, kCompute32I = 72, kComputeTf32 = 77;
 inline constexpr int kPointerMode = 2, kTransposeA = 3, kTransposeB = 4, kEpilogue = 7, kBias = 8,
                      kMultiprocessors = 15, kScaleA = 17, kScaleB = 18, kFastAccumulation = 25, kScaleModeA = 31,
                      kScaleModeB = 32;
-inline constexpr int kOnDevice = 1, kAddBias = 4, kScalesOf16 = 1, kScalesOf32 = 2;
+inline constexpr int kOnDevice = 1, kAddBias = 4, kScalesOf16 = 1, kScalesOf32 = 2, kScalesOf128 = 4,
+                     kScalesOfSquares = 5;
 inline constexpr int kBatchCount = 5, kBatchStride = 6;
 inline constexpr int kMostWorkspace = 1, kReductionSchemes = 3, kFirstAlignment = 5, kLastAlignment = 8;
 inline constexpr unsigned kReduceInComputeType = 2;

@@ -102,6 +102,17 @@ Matrices describe_factor(const Request::Side& side, const std::optional<Tensor>&
   return matrices;
 }
 
+/// The left factor's scales run down its rows, and the right factor's come in whole 16 bytes.
+bool has_library_blocks(const Factor<Tensor>& a, const Factor<Tensor>& b, const device::ProductArguments& args) {
+  const auto is_dense = [](const Factor<Tensor>& x, int block_rows, int inner) {
+    return x.scales && x.scales->rank() == 2 && x.scales->dtype() == f32 &&
+           x.format == FactorFormat{Packing::none, block_rows, 128} && x.scales->stride(inner) == 1 &&
+           x.scales->stride(1 - inner) == x.scales->size(inner) && x.scales->size(inner) % 4 == 0 &&
+           reinterpret_cast<std::uintptr_t>(x.scales->data()) % 16 == 0;
+  };
+  return is_dense(a, 1, 0) && is_dense(b, 128, 1) && args.columns % 128 == 0 && args.depth % 128 == 0;
+}
+
 std::string describe(const FactorTraits& traits) {
   constexpr std::array kPackings{"", "uint4", "int4", "e2m1"};
   constexpr std::array kMajors{"", " transposed", " strided"};
@@ -154,6 +165,7 @@ Problem::Problem(const Request& request)
   traits.is_one_plain_batch = broadcast(0) == 1 && arguments.depth > 0 && request.routing == nullptr &&
                               (arguments.matrices == 1 || (!traits.a.scaled && request.inputs.empty()));
   traits.has_whole_chunks = size_of(traits.a.type) == 1 && arguments.depth % 32 == 0 && arguments.columns % 16 == 0;
+  traits.has_library_blocks = has_library_blocks(*request.a.factor, *request.b[0].factor, arguments);
   if (request.routing != nullptr) {
     if (heads == 0 && !over_depth && arguments.rows > 0) reject("grouped_linear: there are rows, but no experts");
     arguments.ends = int_vector(routing.ends);

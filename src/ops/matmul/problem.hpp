@@ -32,6 +32,7 @@ struct Traits {
   bool scattered = false, tf32 = false, fast_accumulation = false, batch_invariant = false;
   /// For cuBLASLt. Its scalars and bias must not vary with the batch, nor the depth of codes be ragged.
   bool is_one_plain_batch = true, has_aligned_bias = false, has_whole_chunks = false;
+  bool has_library_blocks = false;  ///< Scales of 1 x 128 by 128 x 128 lie as cuBLASLt reads them on Hopper.
   /// Bits for each input that can be read in aligned pairs, and each output whose lines are whole aligned chunks.
   std::uint8_t inputs_in_pairs = 0, aligned_outputs = 0;
   Epilogue::Fingerprint epilogue{}, prologue{};

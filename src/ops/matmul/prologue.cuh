@@ -6,14 +6,6 @@
 
 namespace warploom::device {
 
-/// 16 rows by 16 of the depth, from a tile of 16-bit values whose lines run across the depth.
-template <class Tile>
-WL_DEVICE void load_transposed_step(u32 (&step)[4], Tile& tile, u32 row, u32 depth) {
-  const u32 lane = lane_index();
-  ptx::load_matrices_transposed(step,
-                                shared_address(tile.chunk(depth + lane % 8 + lane / 16 * 8, row + lane / 8 % 2 * 8)));
-}
-
 /// For a strip's steps over `kDepth`.
 template <class Config, int kDepth>
 class Prologue {

@@ -45,14 +45,20 @@ void BackwardCall::run_backward(Side side, const std::string& engine) {
                              scenario.statistics ? std::optional(tensor("lse_seed", side)) : std::nullopt);
   const Tensor out = tensor("out", side), q = tensor("q", side), k = tensor("k", side), v = tensor("v", side);
   if (engine.empty()) return attention_backward(gradients, seeds, out, q, k, v, all);
-  const AttentionBackwardPlan plan(gradients, seeds, out, q, k, v, all, PlanOptions::parse(engine));
+  // A problem this small would take two passes unasked. Other scenarios cover those.
+  const bool has_one_pass = engine == "hopper" && !all.deterministic && !all.batch_invariant && !gradients.bias &&
+                            !gradients.alibi_slopes &&
+                            std::ranges::none_of(gradients.looked_up, &std::optional<Tensor>::has_value) &&
+                            std::max(q.size(-1), v.size(-1)) <= 128;
+  const AttentionBackwardPlan plan(gradients, seeds, out, q, k, v, all,
+                                   PlanOptions::parse(has_one_pass ? "hopper:one_pass=1" : engine));
   Buffer workspace(u8, {static_cast<std::int64_t>(plan.workspace_size())});
   plan.run(gradients, seeds, out, q, k, v, all, {workspace.on(side).data(), plan.workspace_size()});
   synchronize(gpu());
 }
 
 void BackwardCall::run(const std::string& engine) {
-  AttentionCall::run(engine.substr(0, engine.find(':')));
+  AttentionCall::run(engine);
   run_backward(Side::device, engine);
 }
 

@@ -9,6 +9,10 @@ class BackwardCall : public AttentionCall {
  public:
   explicit BackwardCall(const Scenario& scenario);
 
+  void ask_only_for_qkv() {
+    std::erase_if(gradients_,
+                  [](const auto& entry) { return entry.first != "q" && entry.first != "k" && entry.first != "v"; });
+  }
   /// Forward and then backward.
   void run(const std::string& engine);
   testing::AssertionResult gradients_match();

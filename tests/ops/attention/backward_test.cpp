@@ -79,6 +79,25 @@ TEST_P(Backward, EveryOptionAtOnce) {
   }
 }
 
+TEST_P(Backward, EveryOptionWithTheUsualGradients) {
+  BackwardCall call({.batch = 2,
+                     .queries = 140,
+                     .keys = 650,
+                     .key_heads = 1,
+                     .channels = 128,
+                     .options = {.causal = true, .softcap = 6, .dropout = 0.25},
+                     .bias = Dims{2, 140, 650},
+                     .mask = Dims{2, 1, 1, 650},
+                     .alibi = true,
+                     .sinks = true,
+                     .rules = learned_rules,
+                     .tables = learned_tables(650),
+                     .key_lengths = {650, 222}});
+  call.ask_only_for_qkv();
+  call.run(GetParam());
+  EXPECT_TRUE(call.gradients_match());
+}
+
 TEST_P(Backward, BiasOfEveryShape) {
   for (const Dims& shape : {Dims{2, 2, 90, 150}, Dims{90, 150}, Dims{2, 1, 1, 150}, Dims{2, 90, 1}}) {
     for (const bool deterministic : {false, true}) {
@@ -90,6 +109,19 @@ TEST_P(Backward, BiasOfEveryShape) {
                                        .sinks = true},
                                       GetParam()));
     }
+  }
+}
+
+TEST_P(Backward, AlignedBiasesAndMasks) {
+  for (const int channels : {64, 128}) {
+    Scenario s{.batch = 2, .queries = 140, .keys = 208, .channels = channels, .bias = Dims{2, 140, 208}};
+    EXPECT_TRUE(has_right_gradients(s, GetParam()));
+    s.mask = Dims{2, 1, 140, 208};
+    s.bias = Dims{208};
+    BackwardCall call(s);
+    call.ask_only_for_qkv();
+    call.run(GetParam());
+    EXPECT_TRUE(call.gradients_match());
   }
 }
 
@@ -152,6 +184,20 @@ TEST_P(Backward, ABadLengthSpoilsOnlyItsOwnSequence) {
   call.run(GetParam());
   EXPECT_TRUE(call.gradients_match());
   EXPECT_TRUE(take_index_error(gpu()) && take_index_error(cpu));
+}
+
+TEST_P(Backward, OffsetsOutOfOrderSpoilEveryGradient) {
+  for (const char* name : {"cu_seqlens_q", "cu_seqlens_k"}) {
+    BackwardCall call({.batch = 3,
+                       .query_lengths = {20, 30, 40},
+                       .key_lengths = {20, 30, 40},
+                       .packed_queries = true,
+                       .packed_keys = true});
+    call.set_indices(name, {0, 60, 50, 90});
+    call.run(GetParam());
+    EXPECT_TRUE(call.gradients_match());
+    EXPECT_TRUE(std::isnan(call.gradient("q")[0]) && take_index_error(gpu()) && take_index_error(cpu));
+  }
 }
 
 TEST_P(Backward, DeterministicGradientsRepeat) {

@@ -26,6 +26,16 @@ TEST_P(TunedHeadSize, CompilesCleanly) {
     EXPECT_TRUE(is_clean(compiled(90, bf16, GetParam().first, GetParam().second, {.causal = causal})));
 }
 
+TEST_P(TunedHeadSize, GradientsCompileCleanly) {
+  const Tensor q(nullptr, bf16, {2, 4096, 8, GetParam().first}), v(nullptr, bf16, {2, 4096, 8, GetParam().second});
+  for (const bool deterministic : {false, true}) {
+    const AttentionOptions options{
+        .causal = true, .lse = Tensor(nullptr, f32, {2, 8, 4096}), .deterministic = deterministic};
+    const AttentionBackwardPlan plan({q, q, v}, v, v, q, q, v, options, {.target = 90});
+    for (const KernelInfo& kernel : plan.kernels()) EXPECT_TRUE(is_clean(kernel));
+  }
+}
+
 TEST(TunedVariants, CompileCleanly) {
   EXPECT_TRUE(is_clean(compiled(90, f16, 128, 128, {.causal = true, .window = {.left = 1023}})));
   EXPECT_TRUE(is_clean(compiled(90, bf16, 128, 128, {.causal = true, .softcap = 50})));
@@ -65,6 +75,16 @@ TEST(TunedVariants, LatentDecodeCompilesCleanly) {
 
 class Target : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(, Target, testing::Values(80, 86, 89, 100, 120));
+
+TEST_P(Target, HasGradients) {
+  for (const auto& [dtype, channels] : {std::pair{bf16, 576}, {f32, 384}}) {
+    const Tensor x(nullptr, dtype, {1, 512, 2, channels});
+    EXPECT_EQ(AttentionBackwardPlan({x, x, x}, x, x, x, x, x, {.lse = Tensor(nullptr, f32, {1, 2, 512})},
+                                    {.target = GetParam()})
+                  .engine(),
+              "portable");
+  }
+}
 
 TEST_P(Target, CompilesCleanly) {
   for (const int channels : {64, 128})

@@ -42,6 +42,19 @@ TEST_P(Paged, MixesPrefillWithDecodeAndFusesEveryStep) {
   EXPECT_TRUE(is_right(s));
 }
 
+TEST_P(Paged, RulesSeePositionsInDecodeAndPrefill) {
+  PagedScenario s = base();
+  s.lengths = {300, 150, 90};
+  s.counts = {1, 70, 5};
+  s.options.score_mod = [](const Expr& score, const Expr& batch, const Expr& head, const Expr& query, const Expr& key) {
+    return score + 0.002 * (head + batch) * (key - query);
+  };
+  s.options.mask_mod = [](const Expr& /*batch*/, const Expr& /*head*/, const Expr& query, const Expr& key) {
+    return floor_divide(query, 100) == floor_divide(key, 100) || key < 4;
+  };
+  EXPECT_TRUE(is_right(s, "mixed"));
+}
+
 TEST_P(Paged, PrefillsOnThePortableTier) {
   PagedScenario s = base();
   s.lengths = {70, 200};

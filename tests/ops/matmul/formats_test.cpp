@@ -177,6 +177,16 @@ TEST(Matmul, CublasLtTakesWhatItCan) {
   };
   EXPECT_TRUE(product_matches({.finish = affine}, "cublaslt"));
   EXPECT_TRUE(product_matches({.a = {.batch = {3}}, .b = {.batch = {3}}}, "cublaslt:algorithm=1"));
+  ProductCase blocks{
+      132, 256, 1024, {e4m3, {Packing::none, 1, 128}, f32}, {e4m3, {Packing::none, 128, 128}, f32}, {.dtype = bf16}};
+  blocks.tolerance = kCases.at("Fp8").tolerance;
+  blocks.finish = [](Graph& graph, const Expr& y, GraphInputs& inputs) {
+    inputs.tensors.at("a_scales").layout = {.order = {1, 0}};
+    graph.output("out", y);
+  };
+  if (on_hopper()) {
+    EXPECT_TRUE(product_matches(blocks, "cublaslt"));
+  }
 }
 
 }  // namespace

@@ -38,9 +38,9 @@ Action wait_for_chunks(Statement& s) {
 /// Like a bulk copy, the lane's copies so far land only once someone waits for the barrier.
 Action hold_barrier_for_chunks(Statement& s) {
   s.ignore({"shared::cta", "b64"});
-  return per_lane([counted = s.take("noinc"), address = s.operands.at(0)](Warp& w, int lane) {
+  return per_lane([address = s.operands.at(0)](Warp& w, int lane) {
     Mbarrier& barrier = w.block->mbarrier(w.address(address, lane));
-    if (!counted) ++barrier.pending;
+    ++barrier.pending;
     w.block->cluster->copies.push_back({&barrier, [&w, &barrier, started = w.copies.added()] {
                                           w.copies.finish_first(started);
                                           w.announce_writes();

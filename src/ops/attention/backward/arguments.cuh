@@ -63,6 +63,7 @@ struct PassArguments {
 
 struct HopperPassArguments {
   TensorMap owned_maps[2], streamed_maps[2];  // NOLINT(modernize-avoid-c-arrays)
+  StagedScores staged;
   PassArguments pass;
   int owned_batched, streamed_batched;  ///< Zero if packed.
 };

@@ -10,21 +10,21 @@ constexpr int kRows = 128, kWidest = 256;
 
 class HopperBackwardLauncher final : public BackwardLauncher {
  public:
-  HopperBackwardLauncher(const BackwardTraits& traits, const GpuInfo& gpu, Knobs& knobs)
+  HopperBackwardLauncher(const BackwardTraits& traits, bool is_long, const GpuInfo& gpu, Knobs& knobs)
       : BackwardLauncher(traits, gpu) {
     const bool may_sum = !traits.deterministic && traits.targets == 0 && traits.forward.key_channels <= 128 &&
                          traits.forward.value_channels <= 128;
-    choose_passes(kWidest, may_sum && knobs.choose("one_pass", 1, 0, 1) != 0);
-    x_ = knobs.choose("x", 0, 0, 255);
-    staged_ = knobs.choose("staged", 1, 0, 1) != 0;
+    choose_passes(kWidest, may_sum && knobs.choose("one_pass", is_long ? 1 : 0, 0, 1) != 0);
     for (Pass& pass : passes_) {
       const std::string name = !pass.tile.transposed ? "q_" : pass.makes_first ? "k_" : "v_";
       Rings& rings = rings_.emplace_back();
       const auto fits = [&] { return shared_bytes(pass, rings) <= gpu.shared_bytes_per_block; };
       pass.tile.rows = kRows;
       pass.tile.keys = 128;
+      pass.tile.staged = static_cast<device::Staged>(traits.forward.stageable);
       if (spare_registers(pass) < 0 || !fits() || (pass.sums_queries && traits.forward.key_channels > 64))
         pass.tile.keys = 64;
+      if (!fits()) pass.tile.staged = device::kStagedNothing;
       pass.tile.keys = knobs.choose(name + "block", pass.tile.keys, 64, 128, 64);
       knobs.require(!pass.sums_queries || pass.tile.keys == 64 || traits.forward.key_channels <= 64,
                     "its sums exceed the registers");
@@ -34,18 +34,18 @@ class HopperBackwardLauncher final : public BackwardLauncher {
       };
       grow(rings.second), grow(rings.owned), grow(rings.first), grow(rings.second);
       rings.first = knobs.choose(name + "stages", rings.first, 2, 4);
-      rings.second = knobs.choose(name + "second", rings.second, 1, 4);
-      rings.owned = knobs.choose(name + "owned", rings.owned, 1, 2);
-      rings.held = knobs.choose(name + "held", 0, 0, 2);
+      rings.second = knobs.choose(name + "second_stages", rings.second, 1, 4);
+      rings.owned = knobs.choose(name + "owned_stages", rings.owned, 1, 2);
       knobs.require(fits(), "its tiles exceed shared memory");
     }
   }
 
  private:
   struct Rings {
-    int first = 2, second = 1, owned = 1, held = 0;
+    int first = 2, second = 1, owned = 1;
   };
 
+  /// What a thread has left after its gradients, a block of scores with their bias and masks, and bookkeeping.
   int spare_registers(const Pass& pass) const {
     const Traits& traits = traits_.forward;
     const int sums =
@@ -64,7 +64,7 @@ class HopperBackwardLauncher final : public BackwardLauncher {
         pass.tile.transposed ? rings.first * pass.tile.keys * (leaves_factor_out(traits_.forward) ? 8 : 12) : 0;
     return rings.owned * kRows * (first + (pass.makes_first ? second : 0)) +
            pass.tile.keys * (rings.first * first + rings.second * second) +
-           (pass.sums_queries ? 4 * kRows * pass.tile.keys + (staged_ ? 32768 : 0) : 0) +
+           (pass.sums_queries ? 4 * kRows * pass.tile.keys + 32768 : 0) + rings.first * pass.tile.staged_bytes() +
            round_up(statistics + 640, 1024);
   }
 
@@ -74,10 +74,7 @@ class HopperBackwardLauncher final : public BackwardLauncher {
         .constant("kStages", rings.first)
         .constant("kSecondStages", rings.second)
         .constant("kOwnedStages", rings.owned)
-        .constant("kOwnedInRegisters", rings.held)
-        .constant("kStagesSums", staged_)
-        .constant("kX", x_)
-        .constant("kProducerRegisters", 24)
+        .constant("kHasSpareRegisters", spare_registers(passes_[pass]) >= 8 && passes_[pass].tile.keys == 64)
         .constant("kSharedBytes", shared_bytes(passes_[pass], rings));
   }
 
@@ -93,6 +90,7 @@ class HopperBackwardLauncher final : public BackwardLauncher {
         .owned_maps = {map(owns_keys ? p.k : p.q, kRows), map(owns_keys ? p.v : problem.seed, kRows)},
         .streamed_maps = {map(owns_keys ? p.q : p.k, pass.tile.keys),
                           map(owns_keys ? problem.seed : p.v, pass.tile.keys)},
+        .staged = staged_scores(p, pass.tile),
         .pass = arguments,
         .owned_batched = (owns_keys ? p.keys : p.queries).packed ? 0 : 1,
         .streamed_batched = (owns_keys ? p.queries : p.keys).packed ? 0 : 1};
@@ -102,8 +100,6 @@ class HopperBackwardLauncher final : public BackwardLauncher {
   }
 
   std::vector<Rings> rings_;
-  int x_ = 0;
-  bool staged_ = true;
 };
 
 class HopperBackwardEngine final : public Engine {
@@ -122,7 +118,8 @@ class HopperBackwardEngine final : public Engine {
   }
 
   std::unique_ptr<Launcher> configure(const Operation& operation, const GpuInfo& gpu, Knobs& knobs) const override {
-    return std::make_unique<HopperBackwardLauncher>(as_backward(operation).traits, gpu, knobs);
+    return std::make_unique<HopperBackwardLauncher>(as_backward(operation).traits, operation.size_class(gpu) == kLong,
+                                                    gpu, knobs);
   }
 };
 

@@ -17,32 +17,24 @@ class PassConsumer {
   using Strip = GradientStrip<Config>;
   static constexpr int kColumns = Layout::kColumns;
   static constexpr bool kFirst = Config::kMakesFirst, kSecond = Config::kMakesSecond, kSums = Config::kSumsQueries;
-  static constexpr bool kDefers = kSums && (Config::kX & 2), kEarlySums = kSums && (Config::kX & 4),
-                        kTurns = (Config::kX & 8) != 0;
 
  public:
   WL_DEVICE PassConsumer(const PassArguments& args, typename Layout::Shared& shared, int warp)
-      : args_(args), shared_(shared), warp_(warp), turns_(warp / 4) {}
+      : args_(args), shared_(shared), warp_(warp) {}
 
   WL_DEVICE void run() {
     while (warp_uniform(next_work().head) >= 0) {
       owned_.clear();
       owned_cursor_.wait_until_full(shared_.owned_pipeline);
-      if constexpr (Config::kOwnedInRegisters > 0)
-        load_operand(owned_first_, shared_.first[owned_cursor_.stage()], 16 * warp_);
-      if constexpr (Config::kOwnedInRegisters > 1 && kFirst)
-        load_operand(owned_second_, shared_.second.items[owned_cursor_.stage()], 16 * warp_);
       WL_NO_UNROLL for (int heads_left = Config::kHasGroups ? args_.heads_per_tile : 1;; next_work()) {
-        stream_head();
-        if (--heads_left == 0) break;
+        stream_head(--heads_left == 0);
+        if (heads_left == 0) break;
         release_work();
       }
-      owned_cursor_.release(shared_.owned_pipeline);
       owned_.write(args_, work(), work().first_row + 16 * warp_);
       release_work();
     }
-    if constexpr (kSums && Config::kStagesSums) ptx::wait_for_stores<0>();
-    turns_.finish();
+    if constexpr (kSums) ptx::wait_for_stores<0>();
   }
 
  private:
@@ -58,105 +50,82 @@ class PassConsumer {
     work_cursor_.release(shared_.work_pipeline);
   }
 
-  WL_DEVICE void stream_head() {
+  WL_DEVICE void stream_head(bool ends_tile) {
     strip_.begin(args_, work(), work().first_row + 16 * warp_);
     const Sequence& sequence = work().sequence;
     if constexpr (kSums) {
       const i64 slot = args_.slots.first(sequence.batch, work().head, sequence.key_start) + sum_row() + warp_ % 4 * 16;
       first_piece_ = Slots<Config>::piece(args_.slots, slot, sum_panel());
     }
-    summed_key_ = -1;
-    if constexpr (kDefers) sums_.clear();
-    WL_NO_UNROLL for (int left = warp_uniform(work().key_blocks); left > 0; --left) step();
-    if (kDefers && summed_key_ >= 0) add_sums();
+    int left = warp_uniform(work().key_blocks);
+    if (left == 0) leave_owned(ends_tile);
+    WL_NO_UNROLL for (; left > 0; --left) step(ends_tile && left == 1);
     strip_.end(args_);
   }
 
-  template <class Held, class Tile, class Streamed>
-  WL_DEVICE void start_products(Accumulator<kColumns>& d, bool is_held, Held& held, const Tile& owned,
-                                const Streamed& streamed) {
-    if (is_held) {
-      start_multiply_transposed(d, held, streamed);
-    } else {
-      start_multiply_transposed(d, owned, streamed, warp_ / 4 * 64);
-    }
+  /// The sooner, the more of the next tile's load is hidden.
+  WL_DEVICE void leave_owned(bool is_last_use) {
+    if (is_last_use) owned_cursor_.release(shared_.owned_pipeline);
   }
 
-  WL_DEVICE void step() {
-    const auto& first = shared_.streamed_first[first_cursor_.stage()];
+  WL_DEVICE void step(bool is_last) {
+    const int stage = first_cursor_.stage();
+    const auto& first = shared_.streamed_first[stage];
     const auto& second = shared_.streamed_second[second_cursor_.stage()];
-    const float* statistics = shared_.statistics[first_cursor_.stage()];
+    const float* statistics = shared_.statistics[stage];
     Accumulator<kColumns> dots, flows;
     Operand<T, kColumns> weights, gradients;
 
     first_cursor_.wait_until_full(shared_.first_pipeline);
-    turns_.take();
-    start_products(dots, Config::kOwnedInRegisters > 0, owned_first_, shared_.first[owned_cursor_.stage()], first);
-    const KeyStep step = shared_.steps[first_cursor_.stage()];
-    if (kDefers && summed_key_ >= 0) add_sums();
-    second_cursor_.wait_until_full(shared_.second_pipeline);
+    const KeyStep step = shared_.steps[stage];
+    strip_.read_statistics(statistics, flows);
+    if constexpr (Layout::kStagesScores) strip_.read(shared_.staged.items[stage], 16 * warp_, step);
+    if constexpr (Layout::kSecondStages > 1) second_cursor_.wait_until_full(shared_.second_pipeline);
+    if constexpr (Strip::kStartsFlows) pin(flows);
+    start_multiply_transposed(dots, shared_.first[owned_cursor_.stage()], first, warp_ / 4 * 64);
+    if constexpr (Layout::kSecondStages == 1) second_cursor_.wait_until_full(shared_.second_pipeline);
     if constexpr (kFirst)
-      start_products(flows, Config::kOwnedInRegisters > 1, owned_second_, shared_.second.items[owned_cursor_.stage()],
-                     second);
-    turns_.pass();
+      start_multiply_transposed<Strip::kStartsFlows>(flows, shared_.second.items[owned_cursor_.stage()], second,
+                                                     warp_ / 4 * 64);
     strip_.fetch(args_, step);
 
+    // A lone stage has to be given back at once.
     constexpr bool kFlowsFirst = Strip::kWeighsFlows || (kFirst && !kSecond && Layout::kSecondStages == 1);
-    if constexpr (kFlowsFirst) {
-      finish_products<0>(dots, flows);
-      if constexpr (!kSecond) second_cursor_.release(shared_.second_pipeline);
-    } else {
-      finish_products<kFirst ? 1 : 0>(dots);
-    }
+    finish_products<kFirst && !kFlowsFirst ? 1 : 0>(dots);
+    if constexpr (kFlowsFirst) take_flows<0>(flows, is_last);
     strip_.weigh(args_, step, statistics, dots, flows, [&](const Accumulator<kColumns>& given) {
       if constexpr (kSecond) weights.round_from(given);
     });
-    if constexpr (!kFirst) release_first();
-    constexpr bool kLateSecond = kSecond && kFirst && (Config::kX & 16);
-    if constexpr (kSecond && !kLateSecond) start_multiply(owned_.second, weights, second, true);
-
+    if constexpr (kSecond) start_multiply(owned_.second, weights, second, true);
     if constexpr (kFirst) {
-      if constexpr (!kFlowsFirst) {
-        finish_products<kSecond && !kLateSecond ? 1 : 0>(flows);
-        if constexpr (!kSecond) second_cursor_.release(shared_.second_pipeline);
-      }
+      if constexpr (!kFlowsFirst) take_flows<kSecond ? 1 : 0>(flows, is_last);
       strip_.differentiate(statistics, dots, flows);
       gradients.round_from(dots);
       if constexpr (kSums) share(gradients);
-      turns_.take();
-      if constexpr (kLateSecond) start_multiply(owned_.second, weights, second, true);
-      if constexpr (kEarlySums) turns_.pass();
-      if constexpr (kEarlySums) start_sums();
       start_multiply(owned_.first, gradients, first, true);
-      if constexpr (!kEarlySums) turns_.pass();
-      if constexpr (kSums && !kEarlySums) start_sums();
+      if constexpr (kSums) start_sums();
+      finish_products<kSums ? 1 : 0>(owned_.first, gradients);
+    } else {
+      leave_owned(is_last);
     }
-    summed_key_ = step.first_key;
-    if constexpr (kEarlySums) {
-      finish_products<1>(owned_.second, weights, sums_);
-      second_cursor_.release(shared_.second_pipeline);
-      if constexpr (!kDefers) add_sums();
-      finish_products<0>(owned_.first, gradients);
-      release_first();
-      return;
-    }
-    ptx::wait_for_products<kSums ? 1 : 0>();
     if constexpr (kSecond) {
-      pin(owned_.second), pin(weights);
+      finish_products<kSums ? 1 : 0>(owned_.second, weights);
       second_cursor_.release(shared_.second_pipeline);
     }
-    if constexpr (kFirst) {
-      pin(owned_.first), pin(gradients);
-      release_first();
+    __syncwarp();  // Every lane reads the step and the statistics.
+    first_cursor_.release(shared_.first_pipeline);
+    if constexpr (kSums) {
+      finish_products<0>(sums_);
+      leave_owned(is_last);
+      add_sums(step.first_key);
     }
-    if constexpr (kSums) finish_products<0>(sums_);
-    if constexpr (kSums && !kDefers) add_sums();
   }
 
-  /// Every lane reads the step and the statistics.
-  WL_DEVICE void release_first() {
-    __syncwarp();
-    first_cursor_.release(shared_.first_pipeline);
+  template <int kPending>
+  WL_DEVICE void take_flows(Accumulator<kColumns>& flows, bool is_last) {
+    finish_products<kPending>(flows);
+    if constexpr (!kSecond) second_cursor_.release(shared_.second_pipeline);
+    if constexpr (!kSums) leave_owned(is_last);
   }
 
   // The warpgroups divide a step's sums by channels, or by queries, or else each sums over its own keys.
@@ -189,29 +158,24 @@ class PassConsumer {
     ptx::commit_products();
   }
 
-  WL_DEVICE void add_sums() {
-    float4* piece = first_piece_ + i64{summed_key_} * (16 * Slots<Config>::kPanels);
-    const auto four = [&](int i) {
-      return float4{sums_.values[4 * i], sums_.values[4 * i + 1], sums_.values[4 * i + 2], sums_.values[4 * i + 3]};
-    };
-    if constexpr (Config::kStagesSums) {
-      float4* staged = shared_.pieces.items[warp_];
-      ptx::wait_for_stores<0>();
-      __syncwarp();
-      WL_UNROLL for (int i = 0; i < 8; ++i) staged[i * kWarpSize + lane_index()] = four(i);
-      ptx::fence_for_async_readers();
-      __syncwarp();
-      if (ptx::elect_one()) ptx::add_floats(piece, shared_address(staged), sizeof shared_.pieces.items[0]);
-      ptx::commit_stores();
-    } else {
-      WL_UNROLL for (int i = 0; i < 8; ++i) ptx::add_floats(piece + i * kWarpSize + lane_index(), four(i));
-    }
+  /// The copy engine adds to global memory much faster than threads do.
+  WL_DEVICE void add_sums(int first_query) {
+    auto& piece = shared_.pieces.items[warp_];
+    ptx::wait_for_stores<0>();
+    __syncwarp();
+    WL_UNROLL for (int i = 0; i < 32; i += 4) piece[i / 4 * kWarpSize + lane_index()] = {
+        sums_.values[i], sums_.values[i + 1], sums_.values[i + 2], sums_.values[i + 3]};
+    ptx::fence_for_async_readers();
+    __syncwarp();
+    if (ptx::elect_one())
+      ptx::add_floats(first_piece_ + i64{first_query} * (16 * Slots<Config>::kPanels), shared_address(piece),
+                      sizeof piece);
+    ptx::commit_stores();
   }
 
   const PassArguments& args_;
   typename Layout::Shared& shared_;
   int warp_;  ///< Counted among the consumers.
-  Turns<kTurns && kFirst ? 2 : 1> turns_;
   Cursor<Layout::kWorkSlots> work_cursor_;
   Cursor<Layout::kOwnedStages> owned_cursor_;
   Cursor<Layout::kStages> first_cursor_;
@@ -220,11 +184,8 @@ class PassConsumer {
 
   Strip strip_;
   OwnedGradients<Config> owned_;
-  Operand<T, Config::kFirstDepth> owned_first_;
-  Operand<T, Config::kSecondDepth> owned_second_;
   Accumulator<64> sums_;
   float4* first_piece_;
-  int summed_key_;
 };
 
 extern "C" __global__ void __launch_bounds__(PassLayout<Config>::kThreads, 1)
@@ -240,7 +201,7 @@ extern "C" __global__ void __launch_bounds__(PassLayout<Config>::kThreads, 1)
     }
     shared.work_pipeline.init(Layout::kWarps);
     shared.owned_pipeline.init(Layout::kWarps, Config::kMakesFirst ? 2 : 1);
-    shared.first_pipeline.init(Layout::kWarps, 2);
+    shared.first_pipeline.init(Layout::kWarps, Layout::kStagesScores ? 3 : 2);
     shared.second_pipeline.init(Layout::kWarps);
     shared.ragged_tile.init(1);
     ptx::Barrier::fence_init();
@@ -249,10 +210,10 @@ extern "C" __global__ void __launch_bounds__(PassLayout<Config>::kThreads, 1)
   ptx::wait_for_previous_kernel();
 
   if (warp < 4) {
-    ptx::shrink_registers<Config::kProducerRegisters>();
+    ptx::shrink_registers<24>();
     if (warp == 0) PassProducer<Config>(args, shared).run();
   } else {
-    ptx::grow_registers<(504 - Config::kProducerRegisters) / 2>();
+    ptx::grow_registers<240>();
     PassConsumer<Config>(args.pass, shared, warp - 4).run();
   }
 }

@@ -4,7 +4,7 @@
 #include "device/pipeline.cuh"
 #include "device/tile.cuh"
 #include "ops/attention/backward/slots.cuh"
-#include "ops/attention/block_walk.cuh"
+#include "ops/attention/staged_scores.cuh"
 
 namespace warploom::device {
 
@@ -16,26 +16,19 @@ struct PassLayout {
                        kOwnedStages = Config::kOwnedStages;
   static constexpr int kWorkSlots = 4;
 
-  /// An array that takes no room if it is not used.
-  template <class Element, int kCount>
-  struct Optional {
-    Element items[kCount];
-  };
-  template <class Element>
-  struct Optional<Element, 0> {
-    static constexpr Element* items = nullptr;
-  };
+  static constexpr bool kStagesScores = Config::kStaged != kStagedNothing;
 
   struct Shared {
     SwizzledTile<T, kRows, Config::kFirstDepth> first[kOwnedStages];
     SwizzledTile<T, kColumns, Config::kFirstDepth> streamed_first[kStages];
     SwizzledTile<T, kColumns, Config::kSecondDepth> streamed_second[kSecondStages];
-    [[no_unique_address]] Optional<SwizzledTile<T, kRows, Config::kSecondDepth>, Config::kMakesFirst ? kOwnedStages : 0>
+    [[no_unique_address]] OptionalArray<SwizzledTile<T, kRows, Config::kSecondDepth>,
+                                        Config::kMakesFirst ? kOwnedStages : 0>
         second;
+    [[no_unique_address]] OptionalArray<StagedTile<Config, kRows>, kStagesScores ? kStages : 0> staged;
     /// The gradients of the dot products, for the queries' sums, which each need all of the tile's keys.
-    [[no_unique_address]] Optional<SwizzledTile<T, kRows, kColumns>, Config::kSumsQueries ? 2 : 0> gradients;
-    [[no_unique_address]] Optional<float4[8 * kWarpSize], Config::kSumsQueries && Config::kStagesSums ? kWarps : 0>
-        pieces;
+    [[no_unique_address]] OptionalArray<SwizzledTile<T, kRows, kColumns>, Config::kSumsQueries ? 2 : 0> gradients;
+    [[no_unique_address]] OptionalArray<float4[8 * kWarpSize], Config::kSumsQueries ? kWarps : 0> pieces;
     alignas(16) float statistics[kStages][Config::kTransposed ? kColumns * Slots<Config>::kKinds : 4];
     Work work[kWorkSlots];  ///< One for each head of a tile. A negative head ends the kernel.
     KeyStep steps[kStages];
@@ -126,6 +119,8 @@ class PassProducer {
     ptx::Barrier& full = first_cursor_.wait_until_empty(shared_.first_pipeline);
     if (ptx::elect_one()) {
       shared_.steps[stage] = step;
+      if constexpr (Layout::kStagesScores)
+        start_staging<Config>(shared_.staged.items[stage], maps_.staged, work, step, full);
       constexpr u32 kBytes = Config::kTransposed ? sizeof shared_.statistics[0] : 0;
       full.arrive_expecting(kBytes);
       const i64 slot = args_.slots.first(sequence.batch, work.head, sequence.key_start) + step.first_key;

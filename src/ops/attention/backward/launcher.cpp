@@ -1,7 +1,7 @@
 // The workspace and the launches of a backward call.
 #include "ops/attention/backward/launcher.hpp"
 
-#include <bit>
+#include <cmath>
 #include <numeric>
 
 #include "core/arithmetic.hpp"
@@ -86,7 +86,7 @@ class BackwardLauncher::Call {
     helpers_ = kernels.subspan(launcher_.passes_.size());
     stream_ = stream;
     const device::Strided block_mask = blocks_.prepare(kernels, block_memory_, stream);
-    if (p_.traits.ragged) prepare_queue(helpers_[kQueue], p_, kQueryTile, query_queue_, stream);
+    if (p_.traits.ragged) prepare_queue(helpers_[kQueue], p_, kQueryTile, query_queue_, stream, true);
     if (problem_.traits.stores_bias) sum({}, *problem_.targets[device::kBiasTarget]);
     const device::QueryArguments queries{
         .scores = p_.heads == 0 ? device::ForwardArguments{} : forward_arguments(p_, launcher_.gpu_, query_queue_),
@@ -102,7 +102,7 @@ class BackwardLauncher::Call {
     const LaunchShape query_shape{query_blocks(), kQueryThreads, kQueryThreads / 32 * sizeof(float)};
     helpers_[kPrepare].launch(query_shape, queries, stream);
     for (std::size_t i = 0; const Pass& pass : launcher_.passes_) {
-      if (p_.traits.ragged) prepare_queue(helpers_[kQueue], side_of(pass), pass.tile, queues_[i], stream);
+      if (p_.traits.ragged) prepare_queue(helpers_[kQueue], side_of(pass), pass.tile, queues_[i], stream, true);
       if (const std::int64_t tiles = tile_count(side_of(pass), pass.tile); tiles > 0)
         launcher_.launch_pass(i, problem_, pass_arguments(pass, queues_[i], block_mask), tiles, kernels[i], stream);
       ++i;
@@ -132,15 +132,26 @@ class BackwardLauncher::Call {
     return static_cast<int>(p_.heads / std::max<std::int64_t>(tensor.size(2), 1));
   }
 
-  /// A tile that takes a whole group of heads adds them up for free, but there have to be enough tiles.
+  /// Roughly what the keys' gradients take on an H100, in microseconds. A tile that has a whole group of heads adds
+  /// them up for free, but there have to be enough tiles.
+  double time_with(int heads_per_tile) const {
+    const double channels = p_.traits.key_channels + p_.traits.value_channels, workers = launcher_.gpu_.multiprocessors;
+    const double tiles = static_cast<double>(tile_count(by_keys_, {.rows = kSlotBlock}) / heads_per_tile);
+    const double queries = p_.queries.packed ? 3.0 * p_.queries.capacity / std::max(p_.batch, 3) : p_.queries.capacity;
+    const double longest = 3 + 1.3e-4 * channels * heads_per_tile *
+                                   std::min(queries, 1.0 * p_.window_left + p_.window_right + 2 * kSlotBlock);
+    const bool is_uneven =
+        p_.traits.has_left_window != p_.traits.has_right_window || p_.traits.ragged || p_.traits.mask_mod;
+    const double waves = is_uneven ? std::max(0.55 * tiles / workers, 1.0) : std::ceil(tiles / workers);
+    const bool has_parts = heads_per_tile != group_of(p_.k) || heads_per_tile != group_of(p_.v);
+    return waves * longest + (has_parts ? 8 + 4e-6 * tiles * kSlotBlock * channels : 0);
+  }
+
   void choose_heads_per_tile() {
-    const int group = std::max(std::gcd(group_of(p_.k), group_of(p_.v)), 1);
-    const std::int64_t tiles = tile_count(by_keys_, {.rows = 128}),
-                       wanted = (p_.traits.has_right_window ? 3 : 6) * std::int64_t{launcher_.gpu_.multiprocessors};
-    heads_per_tile_ = group;
-    while (!p_.traits.batch_invariant && heads_per_tile_ > 1 &&
-           (tiles / heads_per_tile_ < wanted || group % heads_per_tile_ != 0))
-      --heads_per_tile_;
+    const int group = heads_per_tile_ = std::max(std::gcd(group_of(p_.k), group_of(p_.v)), 1);
+    for (int heads = std::min(group / 2, 64); heads > 0 && !p_.traits.batch_invariant; --heads) {
+      if (group % heads == 0 && time_with(heads) < time_with(heads_per_tile_)) heads_per_tile_ = heads;
+    }
     by_keys_.heads = p_.heads / heads_per_tile_;
   }
 

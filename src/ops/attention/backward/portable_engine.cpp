@@ -37,7 +37,7 @@ class PortableBackwardLauncher final : public BackwardLauncher {
     return pass_source("attention_backward_portable", "ops/attention/backward/portable_kernel.cuh", passes_[pass])
         .constant("kWarps", passes_[pass].tile.rows / 16)
         .constant("kStages", stages_[pass])
-        .constant("kX", 0)
+        .constant("kHasSpareRegisters", false)
         .constant("kAlignedInputs", traits_.aligned_inputs)
         .constant("kSharedBytes", shared_bytes(passes_[pass], stages_[pass]));
   }

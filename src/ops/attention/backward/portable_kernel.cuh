@@ -90,6 +90,7 @@ class PortablePass {
     Block dots[1], flows[1], weights[1];
     dots[0].clear();
     flows[0].clear();
+    strip_.read_statistics(statistics, flows[0]);
     multiply_transposed(dots, shared_.first, 16 * warp_index(), shared_.streamed_first[stage]);
     if constexpr (Config::kMakesFirst)
       multiply_transposed(flows, shared_.second, 16 * warp_index(), shared_.streamed_second[stage]);

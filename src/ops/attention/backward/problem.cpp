@@ -102,6 +102,17 @@ const Family& BackwardProblem::family() const {
   return family;
 }
 
+int BackwardProblem::size_class(const GpuInfo& /*gpu*/) const {
+  const Problem& p = forward;
+  // Among packed sequences, the long ones have most of the work.
+  const std::int64_t keys = p.keys.packed
+                                ? std::min<std::int64_t>(2LL * p.keys.capacity / std::max(p.batch, 1), p.keys.longest)
+                                : p.keys.longest;
+  const std::int64_t seen =
+      std::min(p.traits.has_right_window ? keys / 2 : keys, std::int64_t{p.window_left} + p.window_right);
+  return seen <= 800 ? kShort : kLong;
+}
+
 std::string BackwardProblem::describe() const {
   std::string text = forward.describe();
   if (traits.targets != 0) text += fmt::format(", gradients {:#b} of the rule's tensors", traits.targets);
@@ -127,7 +138,7 @@ std::vector<Term> terms_of(const BackwardTraits& traits) {
     if (x.node().kind == NodeKind::lookup && is_wanted(x.node().axis))
       terms.push_back({x.node().axis, gradient(body, x), x.node().operands});
   }
-  // An index is moved to the nearest edge, which is how an axis of size one broadcasts.
+  // An index past the end takes the last place, which is how an axis of size one broadcasts.
   if (is_wanted(device::kBiasTarget))
     terms.push_back({device::kBiasTarget,
                      gradient(body, Expr::variable("bias")),

@@ -26,6 +26,8 @@ class BackwardProblem final : public Operation {
   const Family& family() const override;
   Device device() const override { return forward.device(); }
   Signature signature() const override { return Signature(traits); }
+  /// `kShort` if a query sees so few keys that clearing and rounding its sums costs more than a second pass.
+  int size_class(const GpuInfo& gpu) const override;
   std::string describe() const override;
   bool empty() const override { return false; }  // With no queries, the keys still get zeros.
   void run_reference() const override;

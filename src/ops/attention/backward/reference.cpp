@@ -68,11 +68,13 @@ class BackwardReference {
       auto& own = derivatives.terms.emplace_back(term.target, HeadScores::program_for(p_, term.derivative));
       for (const Expr& index : term.indices) own.indices.push_back(HeadScores::program_for(p_, index));
     }
+    const bool disordered = is_disordered();
     for (int batch = 0; batch < p_.batch; ++batch) {
       const Span queries = span_of(p_.queries, batch), keys = span_of(p_.keys, batch);
-      if (!queries.valid || !keys.valid) {
-        spoil(q_, problem_.q, p_.queries, batch), spoil(k_, problem_.k, p_.keys, batch),
-            spoil(v_, problem_.v, p_.keys, batch);
+      if (disordered || !queries.valid || !keys.valid) {
+        spoil(q_, problem_.q, p_.queries, batch, disordered);
+        spoil(k_, problem_.k, p_.keys, batch, disordered);
+        spoil(v_, problem_.v, p_.keys, batch, disordered);
         continue;
       }
       for (int head = 0; head < p_.heads && queries.length > 0; ++head)
@@ -87,13 +89,20 @@ class BackwardReference {
 
  private:
   /// Once packed offsets are out of order, no row can be said to belong to any sequence.
-  static void spoil(const Sums& sums, const Tensor& gradient, const Lengths& side, int batch) {
+  bool is_disordered() const {
+    for (int batch = 0; batch < p_.batch; ++batch) {
+      if ((p_.queries.packed && !span_of(p_.queries, batch).ordered) ||
+          (p_.keys.packed && !span_of(p_.keys, batch).ordered))
+        return true;
+    }
+    return false;
+  }
+
+  static void spoil(const Sums& sums, const Tensor& gradient, const Lengths& side, int batch, bool is_disordered) {
     std::atomic_ref(*index_error_flag(cpu)) = 1;
     if (gradient.element_count() == 0) return;
-    const Span span = span_of(side, batch);
-    const bool own = side.packed && span.ordered;
-    std::fill_n(sums.at(batch, own ? span.start : 0),
-                (own ? span.reserved : side.capacity) * gradient.size(2) * gradient.size(3), kNaN);
+    const Span span = side.packed && !is_disordered ? span_of(side, batch) : Span{.reserved = side.capacity};
+    std::fill_n(sums.at(batch, span.start), span.reserved * gradient.size(2) * gradient.size(3), kNaN);
   }
 
   /// Adds left[row][i] right[i][channel] to the rows of `span`.

@@ -9,10 +9,11 @@ template <class Config>
 struct Slots {
   static constexpr int kKinds = Config::kShiftsScores ? 3 : 2, kPanels = divide_up(Config::kKeyChannels, 64);
 
-  /// `first` points at a group's statistics, and `slot` counts from there.
+  /// `first` points at a group's statistics, and `slot` counts from there. The four columns that a thread holds of
+  /// an accumulator are adjacent.
   template <class Float>
   static WL_DEVICE Float* statistic(Float* first, Statistic kind, u32 slot) {
-    return first + (slot / 16 * kKinds + kind) * 16 + slot % 16;
+    return first + (slot / 16 * kKinds + kind) * 16 + slot % 8 / 2 * 4 + slot / 8 % 2 * 2 + slot % 2;
   }
 
   static WL_DEVICE float* statistics(const QuerySlots& slots, i64 slot) { return slots.statistics + slot * kKinds; }

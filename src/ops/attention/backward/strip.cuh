@@ -1,6 +1,7 @@
 // A warp's 16 rows in a pass: from dot products to weights and to the gradients of those products.
 #pragma once
 
+#include "device/ptx/sync.cuh"
 #include "ops/attention/backward/slots.cuh"
 #include "ops/attention/backward/terms.cuh"
 #include "ops/attention/row_writer.cuh"
@@ -13,10 +14,13 @@ class GradientStrip {
   static constexpr bool kHasMasks = Config::kHasMask || Config::kHasMaskRule,
                         kHasTerms = Config::kTermUse != kIgnoreTerms;
 
+  static constexpr bool kReadsEarly = Config::kTransposed && Config::kHasSpareRegisters;
+
  public:
   using Block = Accumulator<Config::kBlockKeys>;
   /// Whether `weigh` already needs the flows, which are the products of the output's gradient with the values.
   static constexpr bool kWeighsFlows = Config::kMakesFirst && (Config::kDropout != kNoDropout || kHasTerms);
+  static constexpr bool kStartsFlows = Config::kTransposed && Config::kMakesFirst && !kWeighsFlows && !kReadsEarly;
 
   WL_DEVICE void begin(const PassArguments& args, const Work& work, int first_row) {
     const Sequence& sequence = work.sequence;
@@ -33,15 +37,46 @@ class GradientStrip {
     }
   }
 
-  WL_DEVICE void fetch(const PassArguments& args, KeyStep step) { scores_.fetch(args.scores, step); }
+  /// Comes before a block's products, since shared memory is slow to answer while they read it. With no registers for
+  /// the pivots, the flows can at least start from their offsets.
+  WL_DEVICE void read_statistics(const float* statistics, Block& flows) {
+    WL_UNROLL for (int i = 0; i < Block::kCount; ++i) {
+      if (kStartsFlows) flows.values[i] = -statistic(statistics, kOffset, i);
+      if (kReadsEarly && Block::half_of(i) == 0) pivots_[place_of(i)] = statistic(statistics, kPivot, i);
+    }
+  }
+
+  template <class Tile>
+  WL_DEVICE void read(Tile& tile, int first_row, KeyStep step) {
+    scores_.read(tile, first_row, step);
+  }
+  /// Finds which scores are seen while the products run, since `weigh` has no registers to spare for that.
+  WL_DEVICE void fetch(const PassArguments& args, KeyStep step) {
+    scores_.fetch(args.scores, step);
+    const bool is_partial = kHasMasks && step.state == kPartial;
+    hides_ =
+        is_partial || scores_.meets_end(step.first_key) || scores_.meets_beginning(step.first_key) || real_rows_ < 16;
+    if (!hides_) return;
+    const auto band = scores_.band(args.scores, step.first_key);
+    WL_UNROLL for (int half = 0; half < 2; ++half) {
+      seen_[half] = thread_row(half) < real_rows_ ? bits_before(band.ends[half]) : 0;
+      if constexpr (Config::kHasLeftWindow) seen_[half] &= ~bits_before(band.begin + 8 * half);
+    }
+    if (is_partial) {
+      WL_UNROLL for (int i = 0; i < Block::kCount; ++i) {
+        if (!(scores_.is_kept_by_mask(i) & scores_.is_kept_by_rule(args.scores, step.first_key, i)))
+          seen_[Block::half_of(i)] &= ~(1U << place_of(i));
+      }
+    }
+    WL_UNROLL for (int half = 0; half < 2; ++half) ptx::forget_uses(seen_[half]);
+  }
 
   /// Calls `use` with the weights that multiply V, and leaves in `dots` what `differentiate` needs. `statistics` are
   /// those of the block's columns, if those are queries.
   template <class Use>
   WL_DEVICE void weigh(const PassArguments& args, KeyStep step, const float* statistics, Block& dots, Block& flows,
                        const Use& use) {
-    if ((kHasMasks && step.state == kPartial) || scores_.meets_end(step.first_key) ||
-        scores_.meets_beginning(step.first_key) || real_rows_ < 16) {
+    if (hides_) {
       weigh_block<true>(args, step, statistics, dots, flows, use);
     } else {
       weigh_block<false>(args, step, statistics, dots, flows, use);
@@ -51,7 +86,7 @@ class GradientStrip {
   /// Leaves the gradients of the dot products in `dots`, but for `PassArguments::factor`.
   WL_DEVICE void differentiate(const float* statistics, Block& dots, const Block& flows) const {
     WL_UNROLL for (int i = 0; i < Block::kCount; ++i) dots.values[i] *=
-        flows.values[i] - statistic(statistics, kOffset, i);
+        kStartsFlows ? flows.values[i] : flows.values[i] - statistic(statistics, kOffset, i);
   }
 
   WL_DEVICE void end(const PassArguments& args) const {
@@ -60,37 +95,40 @@ class GradientStrip {
   }
 
  private:
+  /// Of value `i`, among this thread's columns.
+  static WL_DEVICE constexpr int place_of(int i) { return i / 4 * 2 + i % 2; }
+
+  /// A bit for each of those that is less than `column` from the first.
+  static WL_DEVICE u32 bits_before(int column) {
+    const int inside = clamp(column, 0, Config::kBlockKeys);
+    return (u64{1} << (inside / 8 * 2 + min(inside % 8, 2))) - 1;
+  }
+
   WL_DEVICE float statistic(const float* columns, Statistic kind, int i) const {
     if constexpr (!Config::kTransposed) return row_statistics_[kind][Block::half_of(i)];
-    const float2 pair =
-        *reinterpret_cast<const float2*>(Own::statistic(columns + thread_column(), kind, Block::column_of(i) / 8 * 8));
-    return i % 2 == 0 ? pair.x : pair.y;
+    const float4 four =
+        *reinterpret_cast<const float4*>(Own::statistic(columns + 2 * thread_column(), kind, i / 8 * 16));
+    return i % 8 < 4 ? (i % 2 == 0 ? four.x : four.y) : i % 2 == 0 ? four.z : four.w;
   }
 
   /// The pivot of a huge score may have been rounded to below it.
   WL_DEVICE float weight_of(const PassArguments& args, const float* statistics, int i, float score) const {
-    const float pivot = statistic(statistics, kPivot, i);
+    const float pivot = kReadsEarly ? pivots_[place_of(i)] : statistic(statistics, kPivot, i);
     float exponent = fmaf(score, args.scores.scalars.log2_unit, -pivot);
     if constexpr (Config::kShiftsScores) exponent = fmaf(score - pivot, kLog2E, -statistic(statistics, kLogSum, i));
-    return ptx::exp2(Config::kX & 1 ? exponent : ptx::min_keeping_nan(exponent, 0));
+    return ptx::exp2(ptx::min_keeping_nan(exponent, 0));
   }
 
   template <bool kHides, class Use>
   WL_DEVICE void weigh_block(const PassArguments& args, KeyStep step, const float* statistics, Block& dots,
                              Block& flows, const Use& use) {
-    auto band = scores_.band(args.scores, step.first_key);
-    WL_UNROLL for (int half = 0; half < 2; ++half) band.ends[half] =
-        thread_row(half) < real_rows_ ? band.ends[half] : 0;
     Block weights;
     WL_UNROLL for (int first = 0; first < Block::kCount; first += 8) {
       const auto kept = scores_.dropout.kept(args.scores, step.first_key, first / 8);
       WL_UNROLL for (int i = first; i < first + 8; ++i) {
         const ScoreInputs in = scores_.inputs(args.scores, step.first_key, i, dots.values[i]);
         float weight = weight_of(args, statistics, i, Config::score_rule(in));
-        if constexpr (kHides) {
-          const bool is_kept = !kHasMasks || (step.state == kFull) | scores_.is_kept(i, in);
-          weight = is_kept && band.has_begun(i) && !band.has_ended(i) ? weight : 0;
-        }
+        if constexpr (kHides) weight = (seen_[Block::half_of(i)] & 1U << place_of(i)) != 0 ? weight : 0;
         weights.values[i] = kept.weights[i - first] ? weight : 0;
         if constexpr (kWeighsFlows && Config::kDropout != kNoDropout)
           flows.values[i] = kept.weights[i - first] ? flows.values[i] * args.scores.dropout.scale : 0;
@@ -109,6 +147,9 @@ class GradientStrip {
   ScoreStrip<Config> scores_;
   TermSums<Config> terms_;
   int real_rows_;
+  bool hides_;
+  u32 seen_[2];  ///< A bit for each of a thread's columns, in each of its rows.
+  float pivots_[Config::kBlockKeys / 4];
   float row_statistics_[Own::kKinds][2];
 };
 
