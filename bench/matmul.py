@@ -10,8 +10,7 @@ from torch.nn import functional
 
 import warploom
 from bench.results import OURS, Row
-from bench.rows import with_backward
-from bench.timing import Function, host_microseconds, randn, time_together
+from bench.timing import Function, host_microseconds, randn, time_together, with_backward
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 Shape = tuple[int, int, int]

@@ -129,6 +129,7 @@ def training_options(seed: int) -> Iterator[Row]:
         yield row(shape, functions, name=f"{name} {list(tensor.shape)}")
     yield row(shape, {OURS: ours(), "xFormers": sdpa("xFormers")}, bias, name="with the bias's gradient")
     yield packed(seed)
+    yield row(shape, {OURS: torch.compile(ours(), fullgraph=True), "cuDNN": sdpa("cuDNN")}, name="under torch.compile")
     yield row(replace(shape, dtype=torch.float32, channels=64), {OURS: ours(), "xFormers": sdpa("xFormers")})
     yield row(
         shape,

@@ -1,4 +1,4 @@
-"""Functions with the signatures and conventions of PyTorch's and FlashAttention's attention. They take PyTorch tensors."""
+"""Attention on PyTorch tensors, with PyTorch's and FlashAttention's signatures and conventions."""
 
 import math
 from typing import Any
@@ -25,7 +25,7 @@ def scaled_dot_product_attention(
     tensors = [query, key, value]
     if min(x.ndim for x in tensors) < 2:
         raise InvalidArgumentError(
-            f"scaled_dot_product_attention: the shapes are {[list(x.shape) for x in tensors]}; expected at least two axes"
+            f"scaled_dot_product_attention: the ranks are {[x.ndim for x in tensors]}; expected two or more"
         )
     rank = max(x.ndim for x in tensors)
     heads = [x.size(-3) if x.ndim > 2 else 1 for x in tensors]
@@ -157,7 +157,7 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """As FlashAttention's: stores `k` and `v` at `cache_seqlens`, and attends over the cache. It chooses its own splits."""
+    """As FlashAttention's: stores `k` and `v` at `cache_seqlens`, and attends over the cache."""
     import torch
 
     batch, lengths = q.size(0), cache_seqlens
@@ -173,9 +173,8 @@ def flash_attn_with_kvcache(
     if not isinstance(lengths, torch.Tensor):
         capacity = k_cache.size(1) * (1 if block_table is None else block_table.size(1))
         lengths = q.new_full((batch,), capacity if lengths is None else lengths, dtype=torch.int32)
-    options = _flash_options(softmax_scale, causal, window_size, softcap, alibi_slopes) | {
-        "return_lse": return_softmax_lse
-    }
+    options = _flash_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["return_lse"] = return_softmax_lse
     if cache_leftpad is not None:
         options["mask_mod"] = lambda batch, _head, _query, key: key >= cache_leftpad[batch]
     if k is None and block_table is None and cache_batch_idx is None:

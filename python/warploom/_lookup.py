@@ -43,19 +43,24 @@ def _on_expressions(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: function(*(Expr(expr.node_of(x)) for x in operands))
 
 
-_OPERATORS = {
+_OPERATORS: dict[str, Callable[..., Any]] = {
     "div": operator.truediv, "floor_divide": operator.floordiv, "remainder": operator.mod,
     "and": operator.and_, "or": operator.or_, "logical_and": operator.and_, "logical_or": operator.or_,
     "logical_xor": operator.xor, "logical_not": operator.invert, "square": lambda x: x * x, "exp2": lambda x: 2.0**x,
     "log2": lambda x: expr.log(x) * 1.4426950408889634, "float": lambda x: x.to("float32"),
     "int": lambda x: x.to("int32"), "long": lambda x: x.to("int32"),
-} | {name: getattr(operator, name) for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs", "xor", "eq", "ne", "lt", "le", "gt", "ge"]}  # fmt: skip
-_SHARED_NAMES = "floor ceil round sqrt rsqrt reciprocal exp expm1 log log1p sin cos tan tanh erf erfc sigmoid relu minimum maximum fmod where"
+}  # fmt: skip
+_AS_IN_PYTHON = "add sub mul truediv floordiv mod pow neg abs xor eq ne lt le gt ge"
+_AS_IN_EXPR = (
+    "floor ceil round sqrt rsqrt reciprocal exp expm1 log log1p sin cos tan tanh erf erfc sigmoid relu minimum maximum"
+    " fmod where"
+)
 
 # By the name of PyTorch's function or method.
 TORCH_FUNCTIONS: dict[str, Callable[..., Any]] = (
     {name: _on_expressions(function) for name, function in _OPERATORS.items()}
-    | {name: getattr(expr, name) for name in _SHARED_NAMES.split()}
+    | {name: _on_expressions(getattr(operator, name)) for name in _AS_IN_PYTHON.split()}
+    | {name: getattr(expr, name) for name in _AS_IN_EXPR.split()}
     | {"clamp": _clamp, "getitem": lambda array, key: _Indexed(array)[key]}
     # FlexAttention's and_masks and or_masks start from these.
     | {"new_ones": lambda *_, **__: True, "new_zeros": lambda *_, **__: False}

@@ -68,7 +68,8 @@ def _empty_gradients(*arguments: Any) -> list[Any]:
 # `wanted` has a bit for the bias, the slopes, the sinks, and each array of the rules.
 attention_backward = operator(
     "attention_backward",
-    f"({_INPUTS}, Tensor out, Tensor? lse, Tensor? row_max, Tensor? row_sum, Tensor grad, Tensor? grad_lse, int wanted) -> Tensor[]",
+    f"({_INPUTS}, Tensor out, Tensor? lse, Tensor? row_max, Tensor? row_sum,"
+    " Tensor grad, Tensor? grad_lse, int wanted) -> Tensor[]",
     _empty_gradients,
     listed,
 )
@@ -76,7 +77,7 @@ attention_backward = operator(
 
 def _run(name: str, through_dispatcher: Any, arguments: tuple[Any, ...]) -> list[Any]:
     results = getattr(_core, name)(arguments, False)
-    return through_dispatcher(*arguments) if results is None else listed(results)  # type: ignore[no-any-return]
+    return through_dispatcher(*arguments) if results is None else listed(results)
 
 
 class _Attention(torch.autograd.Function):  # type: ignore[misc]

@@ -13,6 +13,11 @@ struct Stack {
   std::int64_t heads = 0, kv_heads = 0, head_size = 0, hidden = 0, ffn = 0;
 };
 
+/// The sizes of DeepSeek's latent attention. With no `key_rank` there is none, and with no `query_rank` Q is direct.
+struct Latent {
+  std::int64_t query_rank = 0, key_rank = 0, plain_size = 0, rotated_size = 0, value_size = 0;
+};
+
 struct Model {
   std::string kind;  ///< One of `model_kinds`.
   Stack layers;
@@ -20,7 +25,8 @@ struct Model {
   std::int64_t vocabulary = 0;
   std::int64_t memory_length = 0, memory_hidden = 0;  ///< What a decoder's cross-attention reads.
   std::int64_t image_size = 0, window = 0;
-  std::int64_t experts = 0, top_k = 0, expert_ffn = 0;
+  std::int64_t experts = 0, top_k = 0, expert_ffn = 0, shared_experts = 0;
+  Latent latent{};
   std::string dtype = "bfloat16";
   bool weights_transposed = false;
 };

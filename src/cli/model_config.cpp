@@ -134,7 +134,13 @@ Model model_from(const Json& whole) {
   stack.ffn = model.kind == "llama" ? fields.required(ffn) : fields.optional(ffn);
   const bool has_logits = model.kind == "gpt" || model.kind == "t5" || model.kind == "decoder";
   model.vocabulary = has_logits ? fields.required({"vocab_size"}) : fields.optional({"vocab_size"});
+  if (fields.optional({"kv_lora_rank"}) != 0) {
+    model.latent = {fields.optional({"q_lora_rank"}), fields.required({"kv_lora_rank"}),
+                    fields.required({"qk_nope_head_dim"}), fields.required({"qk_rope_head_dim"}),
+                    fields.required({"v_head_dim"})};
+  }
   if (model.kind != "moe") return model;
+  model.shared_experts = fields.optional({"n_shared_experts"});
   model.experts = fields.required({"num_local_experts", "num_experts", "n_routed_experts"});
   model.top_k = fields.required({"num_experts_per_tok"});
   model.expert_ffn = fields.required({"moe_intermediate_size", "intermediate_size"});

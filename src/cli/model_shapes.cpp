@@ -98,14 +98,11 @@ class Lister {
     if (counts.empty() && length_ == 0) counts = {1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192};
     if (length_ != 0 || batch_ > 1) counts.push_back(beams());
     if (length_ != 0) counts.push_back(times(beams(), length_));
-    const Size hidden = stack_.hidden, queries = times(share(stack_.heads), stack_.head_size);
-    const Size keys = times(divide_up(stack_.kv_heads, workload_.tensor_parallel), stack_.head_size);
+    const Size hidden = stack_.hidden;
     for (const Size rows : counts) {
-      linear("qkv", rows, queries + 2 * keys, hidden);
-      linear("q", rows, queries, hidden);
-      linear("k or v", rows, keys, hidden);
-      linear("attention out", rows, hidden, queries);
-      if (model_.kind == "llama" || model_.layers.ffn != 0) gated_mlp(rows);
+      model_.latent.key_rank == 0 ? projections(rows) : latent_projections(rows);
+      if (model_.kind == "llama" || model_.layers.ffn != 0) gated_mlp(rows, stack_.ffn);
+      if (model_.shared_experts != 0) gated_mlp(rows, times(model_.shared_experts, model_.expert_ffn));
       if (model_.kind == "moe") experts(rows);
       if (rows <= 256 && model_.vocabulary != 0) logits(rows, hidden);
     }
@@ -157,10 +154,29 @@ class Lister {
     attention(length(), stack.head_size, times(batch_, share(stack.heads)));
   }
 
-  void gated_mlp(Size rows) {
-    linear("gate and up", rows, times(2, share(stack_.ffn)), stack_.hidden).gated = !workload_.sparse;
-    linear("gate or up", rows, share(stack_.ffn), stack_.hidden);
-    linear("down", rows, stack_.hidden, share(stack_.ffn));
+  void projections(Size rows) {
+    const Size hidden = stack_.hidden, queries = times(share(stack_.heads), stack_.head_size);
+    const Size keys = times(divide_up(stack_.kv_heads, workload_.tensor_parallel), stack_.head_size);
+    linear("qkv", rows, queries + 2 * keys, hidden);
+    linear("q", rows, queries, hidden);
+    linear("k or v", rows, keys, hidden);
+    linear("attention out", rows, hidden, queries);
+  }
+
+  void latent_projections(Size rows) {
+    const Latent& own = model_.latent;
+    const Size hidden = stack_.hidden, heads = share(stack_.heads);
+    if (own.query_rank != 0) linear("q down", rows, own.query_rank, hidden);
+    linear("q", rows, times(heads, own.plain_size + own.rotated_size), own.query_rank != 0 ? own.query_rank : hidden);
+    linear("kv down", rows, own.key_rank + own.rotated_size, hidden);
+    linear("kv up", rows, times(heads, own.plain_size + own.value_size), own.key_rank);
+    linear("attention out", rows, hidden, times(heads, own.value_size));
+  }
+
+  void gated_mlp(Size rows, Size ffn) {
+    linear("gate and up", rows, times(2, share(ffn)), stack_.hidden).gated = !workload_.sparse;
+    linear("gate or up", rows, share(ffn), stack_.hidden);
+    linear("down", rows, stack_.hidden, share(ffn));
   }
 
   void experts(Size rows) {

@@ -136,11 +136,12 @@ using Shapes = std::map<decltype(TuningSizes::others), std::map<std::int64_t, co
 
 Shapes shapes_of(const Operation& operation, const std::vector<Entry>& entries) {
   const std::string name = survey_for(operation).operation, own_software = software();
+  const std::string gpu = gpu_info(operation.device()).name;
   Shapes shapes;
   for (const Entry& entry : entries) {
     Shapes::key_type sizes;
-    if (entry.survey.operation != name || entry.gpu != gpu_info(operation.device()).name ||
-        entry.software != own_software || entry.survey.sizes.size() != sizes.size())
+    if (entry.survey.operation != name || entry.gpu != gpu || entry.software != own_software ||
+        entry.survey.sizes.size() != sizes.size())
       continue;
     std::ranges::copy(entry.survey.sizes, sizes.begin());
     shapes[sizes][entry.survey.rows] = &entry;

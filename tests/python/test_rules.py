@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from oracle import assert_rows_close, check, check_attention, plain_attention
+from oracle import assert_rows_close, check_attention, plain_attention
 from torch.nn.attention.flex_attention import and_masks, create_block_mask, or_masks
 
 import warploom

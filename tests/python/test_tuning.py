@@ -78,7 +78,9 @@ def test_swin_has_four_stages():
     assert [x["dtype"] for x in listed("--model", "swin-int8", *flags)] == ["int8"] * 19
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen3", "Mixtral", "Qwen3Moe", "Bert", "GPT2", "T5", "XLNet", "Swin"])
+@pytest.mark.parametrize(
+    "family", ["Llama", "Qwen3", "Mixtral", "Qwen3Moe", "DeepseekV3", "Bert", "GPT2", "T5", "XLNet", "Swin"]
+)
 def test_a_config_gives_the_shape_of_every_linear_layer(tmp_path, family):
     config = getattr(transformers, f"{family}Config")()
     config.save_pretrained(tmp_path)

@@ -75,6 +75,7 @@ KernelSource forward_source(std::string_view name, std::string_view file, const 
       .type("Slope", traits.slope_type)
       .type("Math", traits.element == f32 ? "PreciseMath" : "FastMath")
       .constant("kSliceChannels", tile.slice_channels)
+      .constant("kHasScoreMod", static_cast<bool>(traits.score_mod))
       .constant("kHasBias", traits.has_bias)
       .constant("kHasMask", traits.has_mask)
       .constant("kHasAlibi", traits.has_alibi)

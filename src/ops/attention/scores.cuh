@@ -73,7 +73,8 @@ class ScoreStrip {
   /// For value `i` of the block.
   WL_DEVICE ScoreInputs inputs(const ForwardArguments& args, int first_key, int i, float dot) const {
     const int column = first_key + thread_column(), across = Layout::column_of(i), down = 8 * Layout::half_of(i);
-    __builtin_assume(column >= 0 && column < kNoLimit);  // Spares lookups the test for an index from the end.
+    // Spares lookups the test for an index from the end.
+    if constexpr (Config::kHasMaskRule || Config::kHasScoreMod) __builtin_assume(column >= 0 && column < kNoLimit);
     const auto from = [&](int origin) {
       return static_cast<float>(column - origin) + static_cast<float>(across - down);
     };

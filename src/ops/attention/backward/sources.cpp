@@ -75,7 +75,6 @@ KernelSource BackwardLauncher::pass_source(std::string_view name, std::string_vi
       .constant("kFirstWidth", pass.makes_first ? pass.first_depth(traits) / pass.tile.slices : 16)
       .constant("kSecondWidth", pass.makes_second ? pass.second_depth(traits) / pass.tile.slices : 16)
       .constant("kShiftsScores", !leaves_factor_out(traits))
-      .constant("kHasScoreMod", static_cast<bool>(traits.score_mod))
       .constant("kHasDerivative", derivative_.first.node().kind != NodeKind::constant)
       .constant("kHasGroups", traits_.has_groups && pass.tile.transposed)
       .constant("kChunkedGradients", traits_.chunked_gradients)
