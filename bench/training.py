@@ -32,7 +32,7 @@ def both_ways(
 ) -> Row:
     functions = {peer: with_backward(function) for peer, function in functions.items()}
     times = time_together(functions, partial(inputs_with_seed, shape, *more), 3 * shape.nbytes, tolerance)
-    return Row(family, f"{shape} {name}".strip(), times, 3.5 * shape.flops(scores))
+    return Row(family, f"fwd+bwd {shape} {name}".strip(), times, 3.5 * shape.flops(scores))
 
 
 def plain(family: str, shape: Shape) -> Row:

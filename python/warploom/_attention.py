@@ -36,7 +36,7 @@ def _inputs(
     q_lengths: Any = None, kv_lengths: Any = None, cu_seqlens_q: Any = None, cu_seqlens_k: Any = None,
     batch_invariant: bool = False, deterministic: bool = False, engine: str = "",
 ) -> tuple[Any, ...]:  # fmt: skip
-    """In the order of `_torch_attention.Inputs`."""
+    """In the order of the operators' schemas in _torch_attention.py."""
     return (
         q, k, v, causal, scale, *window_sides("attention", window), alignment, bias, mask, softcap, alibi_slopes, sinks,
         *rule_arguments(score_mod, mask_mod), block_mask, dropout, dropout_seed, dropout_mask, q_lengths, kv_lengths,

@@ -89,7 +89,13 @@ Tuner::Tuner(const Program& program, std::span<const Buffer> buffers, const GpuI
     if (is_row_major(program, *access))
       skewed.push_back({Index::symbol(buffer.symbol), std::min(width_ * size_of(buffer.dtype), 16), true});
   }
-  if (!program.vertical && !(program.finishes && program.reduces_rows)) {
+  // Threads that each took several columns of many strided loads would spread each load over a line apiece.
+  const auto is_strided = [](const Access* access) {
+    return access->grain == Grain{} && !is_contiguous(*access, kColumn);
+  };
+  const bool is_scattered =
+      !program.tiled && !blocks_ && !program.reduces_rows && std::ranges::count_if(accesses, is_strided) > 8;
+  if (!program.vertical && !(program.finishes && program.reduces_rows) && !is_scattered) {
     needs_[Form::kAligned] = left_for_calls(aligned);
     // Under a skew, which thread has a column depends on the row.
     const bool columns_are_free = !program.tiled && !blocks_ && !column_shares_ && !batch_invariant;

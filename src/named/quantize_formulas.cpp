@@ -111,9 +111,16 @@ Expr e2m1_at_random(const Expr& matrix, const Expr& seed) {
   return where(float_bits(matrix) < 0, -rounded, rounded);
 }
 
-Expr nearest_e2m1(const Expr& size) {
-  const Expr bias = where(size < 2, 0x1p22, where(size < 4, 0x1p23, 0x1p24));
-  return single_precision(minimum(size, 6) + bias) - bias;
+Expr nearest_e2m1(const Expr& x) {
+  const Expr size = minimum(x, 6), binade = maximum(power_of_two_below(size), 1);
+  return fma(binade, -0x1p22, single_precision(fma(binade, 0x1p22, size)));
+}
+
+/// For a small whole `divisor`, one correction makes a product round as the division would.
+Expr quotient(const Expr& x, int divisor) {
+  const double inverse = 1.0F / static_cast<float>(divisor);
+  const Expr guess = single_precision(x * inverse);
+  return single_precision(fma(single_precision(fma(guess, -1.0 * divisor, x)), inverse, guess));
 }
 
 Expr e2m1_value(const Expr& code) {
@@ -160,7 +167,7 @@ Expr block_errors(std::span<const Expr> sizes, const Expr& scales, const OuterSc
   Expr sum = 0.0;
   for (const Expr& size : sizes) {
     const Expr coded = single_precision(nearest_e2m1(single_precision(size * factors)) * scales * outer.amax);
-    const Expr error = single_precision(single_precision(coded / (6.0 * scheme.largest_scale)) - size);
+    const Expr error = single_precision(quotient(coded, 6 * scheme.largest_scale) - size);
     sum = single_precision(
         sum + (scheme.four_over_six == FourOverSix::squared_error ? single_precision(error * error) : abs(error)));
   }

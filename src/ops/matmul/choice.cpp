@@ -193,7 +193,7 @@ bool suits_cublaslt(const Problem& problem, const GpuInfo& gpu) {
   const HopperShape shape = choose_hopper(problem, gpu).shape;
   const std::int64_t blocks = HopperModel(problem, gpu, Tier::hopper).blocks_for(shape);
   if (problem.traits.a.scaled && gpu.architecture == 90) return args.rows > 128 && args.depth > 4096;
-  if (shape.split || (problem.traits.a.is_fp8() && args.rows <= 128)) return true;
+  if (shape.split || (problem.traits.a.is_fp8() && args.rows <= 128 && shape.columns > 128)) return true;
   // Up to here memory sets the pace, and rows that are not there cost nothing.
   if (args.rows <= 128) return blocks > gpu.multiprocessors || 100 * blocks < 95 * gpu.multiprocessors;
   if (problem.traits.a.is_fp8() && args.depth > 4096) return true;  // Its longest FP8 loops are up to 4% faster.

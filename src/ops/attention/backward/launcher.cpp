@@ -142,7 +142,7 @@ class BackwardLauncher::Call {
                                    std::min(queries, 1.0 * p_.window_left + p_.window_right + 2 * kSlotBlock);
     const bool is_uneven =
         p_.traits.has_left_window != p_.traits.has_right_window || p_.traits.ragged || p_.traits.mask_mod;
-    const double waves = is_uneven ? std::max(0.55 * tiles / workers, 1.0) : std::ceil(tiles / workers);
+    const double waves = is_uneven ? std::max(0.55 * tiles / workers + 0.2, 1.0) : std::ceil(tiles / workers);
     const bool has_parts = heads_per_tile != group_of(p_.k) || heads_per_tile != group_of(p_.v);
     return waves * longest + (has_parts ? 8 + 4e-6 * tiles * kSlotBlock * channels : 0);
   }
@@ -152,6 +152,7 @@ class BackwardLauncher::Call {
     for (int heads = std::min(group / 2, 64); heads > 0 && !p_.traits.batch_invariant; --heads) {
       if (group % heads == 0 && time_with(heads) < time_with(heads_per_tile_)) heads_per_tile_ = heads;
     }
+
     by_keys_.heads = p_.heads / heads_per_tile_;
   }
 
@@ -185,7 +186,10 @@ class BackwardLauncher::Call {
       std::swap(block_mask.row, block_mask.column);
       arguments.heads_per_tile = heads_per_tile_;
       arguments.scores.key_group = 1;
-      arguments.scores.section_keys /= heads_per_tile_ * (pass.sums_queries ? 2 : 1);
+      // These tiles are long, so a section needs two waves of them to even out its end, whether or not it fits L2.
+      if (arguments.scores.section_keys != 0)
+        arguments.scores.section_keys = 2 * launcher_.gpu_.multiprocessors * kSlotBlock;
+
       for (int which = 0; which < 2; ++which) {
         device::Grouped& result = arguments.results[which] =
             grouped(parts_[which].value_or(which == 0 ? problem_.k : problem_.v));

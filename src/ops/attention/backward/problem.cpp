@@ -110,7 +110,7 @@ int BackwardProblem::size_class(const GpuInfo& /*gpu*/) const {
                                 : p.keys.longest;
   const std::int64_t seen =
       std::min(p.traits.has_right_window ? keys / 2 : keys, std::int64_t{p.window_left} + p.window_right);
-  return seen <= 800 ? kShort : kLong;
+  return seen <= (p.traits.has_right_window ? 800 : 1024) ? kShort : kLong;
 }
 
 std::string BackwardProblem::describe() const {
