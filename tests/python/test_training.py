@@ -189,3 +189,17 @@ def test_autocast(device):
     want = gradients(ours, *(x.bfloat16() for x in inputs))
     assert out.dtype == torch.bfloat16 and torch.equal(out, want[0])
     assert all(x.dtype == torch.float32 and torch.equal(x, y.float()) for x, y in zip(got, want[1:], strict=True))
+
+
+@needs_gpu
+def test_more_than_2_to_the_31_elements():
+    q, grad = torch.randn(2, 1, 2**17 + 100, 128, 128, device="cuda", dtype=torch.bfloat16)
+    k, v = torch.randn(2, 1, 130, 128, 128, device="cuda", dtype=torch.bfloat16)
+    grad[:, :-90] = 0
+    out, lse = warploom.attention(q, k, v, return_lse=True)
+    want = warploom.attention_backward(grad[:, -90:], out[:, -90:], lse[..., -90:], q[:, -90:], k, v)
+    for engine in ("hopper:one_pass=1", "") if torch.cuda.get_device_capability()[0] == 9 else ("",):
+        grad_q, grad_k, grad_v = warploom.attention_backward(grad, out, lse, q, k, v, engine=engine)
+        for mine, exact in zip((grad_q[:, -90:], grad_k, grad_v), want, strict=True):
+            assert_rows_close(mine, exact.double())
+        del grad_q

@@ -136,7 +136,7 @@ class BackwardLauncher::Call {
   /// them up for free, but there have to be enough tiles.
   double time_with(int heads_per_tile) const {
     const double channels = p_.traits.key_channels + p_.traits.value_channels, workers = launcher_.gpu_.multiprocessors;
-    const double tiles = static_cast<double>(tile_count(by_keys_, {.rows = kSlotBlock}) / heads_per_tile);
+    const double tiles = static_cast<double>(tile_count(by_keys_, {.rows = kSlotBlock})) / heads_per_tile;
     const double queries = p_.queries.packed ? 3.0 * p_.queries.capacity / std::max(p_.batch, 3) : p_.queries.capacity;
     const double longest = 3 + 1.3e-4 * channels * heads_per_tile *
                                    std::min(queries, 1.0 * p_.window_left + p_.window_right + 2 * kSlotBlock);

@@ -44,7 +44,7 @@ struct Derivatives {
   struct OfTable {
     int target;
     ExprProgram value;
-    std::vector<ExprProgram> indices;
+    std::vector<ExprProgram> indices{};
   };
 
   ExprProgram by_dot;
@@ -65,7 +65,8 @@ class BackwardReference {
     const HeadScores scores(p_);
     Derivatives derivatives{HeadScores::program_for(p_, gradient(score_body(p_.traits), Expr::variable("dot")))};
     for (const Term& term : terms_of(problem_.traits)) {
-      auto& own = derivatives.terms.emplace_back(term.target, HeadScores::program_for(p_, term.derivative));
+      auto& own = derivatives.terms.emplace_back(
+          Derivatives::OfTable{term.target, HeadScores::program_for(p_, term.derivative)});
       for (const Expr& index : term.indices) own.indices.push_back(HeadScores::program_for(p_, index));
     }
     const bool disordered = is_disordered();
