@@ -40,7 +40,7 @@ def draw_chart(run: Run, path: Path) -> None:
     from matplotlib import pyplot, rcParams
 
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": OURS})
-    rows = [row for row in run.rows if row.family in ("long", "variants", "decode", "rows")][::-1]
+    rows = [row for row in run.rows if row.family in ("long", "training", "rules", "decode", "rows")][::-1]
     best = [min(row.ratios().items(), key=lambda item: item[1]) for row in rows]
     figure, axes = pyplot.subplots(figsize=(10, 1.2 + 0.24 * len(rows)), layout="constrained")
     ratios = [ratio for _, ratio in best]

@@ -42,6 +42,8 @@ template <class T>
 T __shfl_xor_sync(unsigned, T, int);
 template <class T, class U>
 T atomicAdd(T*, U);
+unsigned atomicMax(unsigned*, unsigned);
+long long __float2ll_rn(float);
 bool __any_sync(unsigned, bool);
 bool __all_sync(unsigned, bool);
 unsigned __ballot_sync(unsigned, bool);
