@@ -130,7 +130,7 @@ def attention(
 def attention_backward(
     grad: Array,
     out: Array,
-    lse: Array,
+    lse: Array | tuple[Array, Array],
     q: Array,
     k: Array,
     v: Array,
@@ -142,12 +142,14 @@ def attention_backward(
     """The gradients of `q`, `k` and `v`, and then those of `wanted`, for arrays with no autograd.
 
     `out`, `lse` and `options` are those of the forward call. `out` and `lse` may also have been merged over more keys.
+    In place of `lse`, the pair from `return_max_sum` stays exact where a bias pushes a whole row toward -inf.
     """
     names = ("bias", "alibi_slopes", "sinks")
     if any(name not in names or options.get(name) is None for name in wanted):
         raise InvalidArgumentError(f"attention_backward: wanted is {wanted}; expected those of {names} that are given")
+    statistics = (None, *lse) if isinstance(lse, tuple) else (lse, None, None)
     bits = sum(1 << names.index(name) for name in set(wanted))
-    results = call("attention_backward", (*_inputs(q, k, v, **options), out, lse, None, None, grad, grad_lse, bits))
+    results = call("attention_backward", (*_inputs(q, k, v, **options), out, *statistics, grad, grad_lse, bits))
     in_order = [name for name in names if name in wanted]
     return (*results[:3], *(results[3 + in_order.index(name)] for name in wanted))
 

@@ -81,6 +81,15 @@ def test_backward_without_autograd():
         assert_rows_close(torch.tensor(mine), exact)
 
 
+def test_a_row_that_a_bias_hides_shares_its_gradient():
+    q, k, v = torch.randn(3, 1, 4, 1, 8)
+    bias = torch.full((4, 4), torch.finfo(torch.float32).min)
+    out, *statistics = warploom.attention(q, k, v, bias=bias, return_max_sum=True)
+    grad_v = warploom.attention_backward(torch.ones_like(q), out, tuple(statistics), q, k, v, bias=bias)[2]
+    assert torch.equal(grad_v, torch.ones_like(v))
+    assert torch.equal(torch.autograd.grad(warploom.attention(q, k, v.requires_grad_(), bias=bias).sum(), v)[0], grad_v)
+
+
 def kept_weights(device, dropout, **options):
     """With equal scores and the identity as V, the output shows each weight."""
     q, v = torch.zeros(3, 256, 2, 256, device=device).bfloat16(), torch.eye(256, device=device).bfloat16()
