@@ -1,6 +1,7 @@
 // Tensors in the forms that kernels take. An absent tensor gives a null address.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "device/types.cuh"
@@ -27,6 +28,20 @@ inline device::IntVector int_vector(const std::optional<Tensor>& tensor) {
 /// A packed tensor gains a batch axis of size one and stride zero.
 inline Tensor with_batch_axis(const Tensor& tensor, int rank) {
   return tensor.rank() == rank ? tensor : tensor.unsqueeze(0);
+}
+
+/// Gains leading axes of size one and stride zero until it has `rank` axes.
+inline Tensor with_rank(Tensor tensor, int rank) {
+  while (tensor.rank() < rank) tensor = tensor.unsqueeze(0);
+  return tensor;
+}
+
+/// Has size one along those of the first two axes that it repeats over.
+inline Tensor without_repeats(const Tensor& matrices) {
+  Dims shape = matrices.shape();
+  for (int axis = 0; axis < 2; ++axis)
+    shape[axis] = matrices.stride(axis) == 0 ? std::min<std::int64_t>(shape[axis], 1) : shape[axis];
+  return {matrices.data(), matrices.dtype(), shape, matrices.strides(), matrices.device()};
 }
 
 }  // namespace warploom

@@ -175,7 +175,7 @@ void set_traits(Traits& traits, const Problem& p, const AttentionOptions& option
   traits.aligned_queries = traits.mappable_queries || has_aligned_rows(p.q, 16);
   traits.mappable_keys =
       fits_tensor_map(p.k) && fits_tensor_map(p.v) && p.k.element_count() != 0 && p.v.element_count() != 0;
-  traits.chunked_output = size_of(p.out.dtype()) == 2 && p.out.size(3) % 8 == 0 && has_aligned_rows(p.out, 16);
+  traits.chunked_output = is_chunked(p.out);
   traits.equal_groups = p.k.size(2) == p.v.size(2);
   traits.batch_invariant = options.batch_invariant;
   const auto is_stageable = [](const std::optional<Tensor>& x) {
@@ -258,9 +258,8 @@ int Problem::size_class(const GpuInfo& /*gpu*/) const {
   return total(keys) > 2 * total(queries) ? kMixed : kLong;
 }
 
-Tensor without_repeats(Tensor scores) {
-  for (const int axis : {0, 1}) scores = scores.stride(axis) == 0 ? scores.slice(axis, 0, 1) : scores;
-  return scores;
+bool is_chunked(const Tensor& rows) {
+  return size_of(rows.dtype()) == 2 && rows.size(3) % 8 == 0 && has_aligned_rows(rows, 16);
 }
 
 void add_tables(const Checker& check, const char* name, const Rule& rule, std::vector<Tensor>& tables) {

@@ -114,8 +114,8 @@ class Problem final : public Operation {
                      const AttentionOptions& options);
 };
 
-/// A bias or a mask with size one along the batch and the heads that it repeats over.
-Tensor without_repeats(Tensor scores);
+/// Whether kernels can move its rows in chunks of 16 bytes.
+bool is_chunked(const Tensor& rows);
 
 /// Checks a rule's tensors, and appends them.
 void add_tables(const Checker& check, const char* name, const Rule& rule, std::vector<Tensor>& tables);

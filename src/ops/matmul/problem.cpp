@@ -28,23 +28,7 @@ std::uint32_t ragged_word(const Tensor& tensor) {
   return end % 4 == 0 ? 1 : end - end % 4;
 }
 
-Tensor with_four_axes(const Tensor& tensor) {
-  if (tensor.rank() == 4) return tensor;
-  Dims shape{1, 1, 1, 1}, strides{0, 0, 0, 0};
-  for (int back = 1; back <= tensor.rank(); ++back) {
-    shape[4 - back] = tensor.size(-back);
-    strides[4 - back] = tensor.stride(-back);
-  }
-  return {tensor.data(), tensor.dtype(), shape, strides, tensor.device()};
-}
-
-/// A batch axis that repeats gets size one.
-Tensor without_repeats(const Tensor& matrices) {
-  Dims shape = matrices.shape();
-  for (int axis = 0; axis < 2; ++axis)
-    shape[axis] = matrices.stride(axis) == 0 ? std::min<std::int64_t>(shape[axis], 1) : shape[axis];
-  return {matrices.data(), matrices.dtype(), shape, matrices.strides(), matrices.device()};
-}
+Tensor with_four_axes(const Tensor& tensor) { return with_rank(tensor, 4); }
 
 bool has_aligned_lines(const Tensor& matrices) {
   return fits_tensor_map(matrices) && (matrices.size(2) <= 1 || matrices.stride(2) >= matrices.size(3));

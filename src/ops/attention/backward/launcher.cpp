@@ -28,11 +28,6 @@ Problem transposed(Problem problem) {
   return problem;
 }
 
-Tensor with_four_axes(Tensor tensor) {
-  while (tensor.rank() < 4) tensor = tensor.unsqueeze(0);
-  return tensor;
-}
-
 }  // namespace
 
 /// Making one lays out the workspace, whose address may be null.
@@ -85,6 +80,7 @@ class BackwardLauncher::Call {
   void launch(std::span<const Kernel> kernels, cuda::Stream stream) {
     helpers_ = kernels.subspan(launcher_.passes_.size());
     stream_ = stream;
+    factor_ = factor();
     const device::Strided block_mask = blocks_.prepare(kernels, block_memory_, stream);
     if (p_.traits.ragged) prepare_queue(helpers_[kQueue], p_, kQueryTile, query_queue_, stream, true);
     if (problem_.traits.stores_bias) sum({}, *problem_.targets[device::kBiasTarget]);
@@ -94,7 +90,7 @@ class BackwardLauncher::Call {
         .lse_seed = by_head(problem_.lse_seed),
         .gradient = by_position(problem_.q),
         .slots = slots_,
-        .factor = factor(),
+        .factor = factor_,
         .sink_parts = sink_parts_,
         .cleared = reinterpret_cast<device::u64*>(largest_terms_),
         .cleared_words = static_cast<std::int64_t>(cleared_bytes_ / 8)};
@@ -179,7 +175,7 @@ class BackwardLauncher::Call {
                                     .results = {grouped(problem_.q)},
                                     .slots = slots_,
                                     .heads_per_tile = 1,
-                                    .factor = factor(),
+                                    .factor = factor_,
                                     .largest_terms = largest_terms_};
     if (pass.tile.transposed) {
       std::swap(arguments.owned, arguments.streamed);
@@ -210,7 +206,7 @@ class BackwardLauncher::Call {
 
   void sum(device::SumArguments arguments, const Tensor& out) const {
     if (out.element_count() == 0) return;
-    const Tensor rows = with_four_axes(out);
+    const Tensor rows = with_rank(out, 4);
     arguments.out = as_table(rows);
     arguments.out_bits = out.dtype() == f32 ? 24 : out.dtype() == f16 ? 11 : 8;
     helpers_[kSum].launch(
@@ -244,7 +240,7 @@ class BackwardLauncher::Call {
     for (int target = 0; target < device::kTargets; ++target) {
       if (!is_summed(target)) continue;
       const Tensor& gradient = *problem_.targets[target];
-      sum({.parts = as_table(with_four_axes(Tensor(target_sums_[target], f32, gradient.shape()))),
+      sum({.parts = as_table(with_rank(Tensor(target_sums_[target], f32, gradient.shape()), 4)),
            .terms = 1,
            .largest_term = is_fixed_ ? largest_terms_ + target : nullptr,
            .headroom = headroom(target)},
@@ -272,6 +268,7 @@ class BackwardLauncher::Call {
 
   std::span<const Kernel> helpers_;
   cuda::Stream stream_{};
+  float factor_ = 0;
 };
 
 std::size_t BackwardLauncher::workspace_size(const Operation& operation) const {

@@ -12,13 +12,6 @@ namespace {
 
 constexpr const char* kName = "attention_backward";
 
-Tensor with_rank(Tensor tensor, int rank) {
-  while (tensor.rank() < rank) tensor = tensor.unsqueeze(0);
-  return tensor;
-}
-
-bool is_chunked(const Tensor& x) { return size_of(x.dtype()) == 2 && x.size(3) % 8 == 0 && has_aligned_rows(x, 16); }
-
 }  // namespace
 
 BackwardProblem::BackwardProblem(const AttentionGradients& gradients, const AttentionSeeds& seeds, const Tensor& out,
