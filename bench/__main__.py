@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def families() -> dict[str, Callable[[int], Iterator[Row]]]:
-    from bench import attention, matmul, rows, serving, training
+    from bench import attention, encoder, matmul, rows, serving, training
 
     return {
         f.__name__: f
@@ -28,8 +28,16 @@ def families() -> dict[str, Callable[[int], Iterator[Row]]]:
             training.fresh_training,
             training.backward,
             training.rules,
+            training.fresh_rules,
             training.training_options,
             training.training_host,
+            encoder.encoder,
+            encoder.encoder_int8,
+            encoder.fresh_encoder,
+            encoder.encoder_layouts,
+            encoder.fp8,
+            encoder.fresh_fp8,
+            encoder.quantizing,
             serving.decode,
             serving.fresh_decode,
             serving.serving,

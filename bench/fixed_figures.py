@@ -1,6 +1,7 @@
 """Peers that take too long to build for each run, in microseconds on an H100 80GB HBM3. Used on that card alone.
 
-FlashAttention-3 is commit 0251105a, with the faster of nvcc 12.8 and 13.0. TurboMind is commit 1263d5cd, in float16
+FlashAttention-3 is commit 0251105a, with the faster of nvcc 12.8 and 13.0; beside int8 it runs in 16 bits.
+TurboMind is commit 1263d5cd, in float16
 on shuffled pages of 64, with RoPE and append. Both were timed as timing.py does, with ten launches a graph.
 """
 
@@ -24,6 +25,20 @@ FIXED_H100_FIGURES: dict[str, dict[str, float]] = {
         "b1 h16/16 s16384 d128 causal backward": 4554.6,
         "b2 h32/8 s8192 d128 backward": 9494.0,
         "b2 h32/8 s8192 d128 causal backward": 4966.3,
+        "b64 h12/12 s128 d64": 31.2,
+        "b64 h12/12 s128 d64 int8": 31.2,
+        "b32 h16/16 s384 d64": 58.4,
+        "b32 h16/16 s384 d64 int8": 58.4,
+        "b32 h12/12 s512 d64": 79.5,
+        "b32 h12/12 s512 d64 int8": 79.5,
+        "b16 h16/16 s1024 d128 fp8": 174.3,
+        "b16 h16/16 s1024 d128 causal fp8": 131.3,
+        "b4 h16/16 s4096 d128 fp8": 580.1,
+        "b4 h16/16 s4096 d128 causal fp8": 317.3,
+        "b1 h16/16 s16384 d128 fp8": 2354.3,
+        "b1 h16/16 s16384 d128 causal fp8": 1088.3,
+        "b2 h32/8 s8192 d128 fp8": 2435.2,
+        "b2 h32/8 s8192 d128 causal fp8": 1231.5,
     },
     "TurboMind": {
         "b1 h32/8 context32768 d128 16-bit": 62.6,

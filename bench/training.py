@@ -64,32 +64,46 @@ def backward(_seed: int) -> Iterator[Row]:
         yield Row("backward", f"{shape} backward", times, 2.5 * shape.flops())
 
 
-def rules(_seed: int) -> Iterator[Row]:
-    """Both sides get the same functions, and a block mask made beforehand."""
-    shape = Shape(2, 16, 16, 8192, 128)
+def with_rules(family: str, shape: Shape, kind: int, cap: int, window: int, ends: list[int]) -> Iterator[Row]:
+    """Both sides get the same functions, and a block mask made beforehand. `ends` divide the documents."""
     places = torch.arange(shape.length, device="cuda")
     slopes = 2 ** (-8 * torch.arange(1, shape.heads + 1, device="cuda") / shape.heads)
-    document = torch.bucketize(places, torch.tensor([300, 2100, 2500, 6000, 6700], device="cuda"))
-    kinds: dict[str, tuple[Function | None, Function]] = {
-        "softcap 50 causal": (lambda s, b, h, i, j: 50 * torch.tanh(s / 50), lambda b, h, i, j: i >= j),
-        "alibi causal": (lambda s, b, h, i, j: s + slopes[h] * (j - i), lambda b, h, i, j: i >= j),
-        "window 1024": (None, lambda b, h, i, j: (i >= j) & (i - j < 1024)),
-        "6 documents causal": (None, lambda b, h, i, j: (i >= j) & (document[i] == document[j])),
+    document = torch.bucketize(places, torch.tensor(ends, device="cuda"))
+    kinds: list[tuple[str, Function | None, Function]] = [
+        (f"softcap {cap} causal", lambda s, b, h, i, j: cap * torch.tanh(s / cap), lambda b, h, i, j: i >= j),
+        ("alibi causal", lambda s, b, h, i, j: s + slopes[h] * (j - i), lambda b, h, i, j: i >= j),
+        (f"window {window}", None, lambda b, h, i, j: (i >= j) & (i - j < window)),
+        (f"{len(ends) + 1} documents causal", None, lambda b, h, i, j: (i >= j) & (document[i] == document[j])),
+    ]
+    name, score_mod, mask_mod = kinds[kind]
+    torch.compiler.reset()
+    blocks = create_block_mask(mask_mod, None, None, shape.length, shape.length)
+    ours = partial(warploom.attention, score_mod=score_mod, mask_mod=mask_mod)
+    flex = torch.compile(flex_attention, dynamic=False)
+    functions: dict[str, Function] = {
+        OURS: partial(ours, block_mask=warploom.block_mask(places, shape.length, shape.length, mask_mod=mask_mod)),
+        "FlexAttention": heads_first(
+            flex, score_mod=score_mod, block_mask=blocks, enable_gqa=shape.heads != shape.kv_heads
+        ),
+        "itself with no block mask": ours,
     }
-    for name, (score_mod, mask_mod) in kinds.items():
-        torch.compiler.reset()
-        blocks = create_block_mask(mask_mod, None, None, shape.length, shape.length)
-        ours = partial(warploom.attention, score_mod=score_mod, mask_mod=mask_mod)
-        functions: dict[str, Function] = {
-            OURS: partial(ours, block_mask=warploom.block_mask(places, shape.length, shape.length, mask_mod=mask_mod)),
-            "FlexAttention": heads_first(
-                torch.compile(flex_attention, dynamic=False), score_mod=score_mod, block_mask=blocks
-            ),
-            "itself with no block mask": ours,
-        }
-        scores = int(mask_mod(0, 0, places[:, None], places).sum())
-        yield Row("rules", f"{shape} {name}", time_together(functions, shape.inputs, shape.nbytes), shape.flops(scores))
-        yield both_ways("rules_training", shape, functions, name=name, scores=scores)
+    scores = int(mask_mod(0, 0, places[:, None], places).sum())
+    yield Row(family, f"{shape} {name}", time_together(functions, shape.inputs, shape.nbytes), shape.flops(scores))
+    yield both_ways(f"{family}_training", shape, functions, name=name, scores=scores)
+
+
+def rules(_seed: int) -> Iterator[Row]:
+    for kind in range(4):
+        yield from with_rules("rules", Shape(2, 16, 16, 8192, 128), kind, 50, 1024, [300, 2100, 2500, 6000, 6700])
+
+
+def fresh_rules(seed: int) -> Iterator[Row]:
+    draw = random.Random(seed)
+    for kind in range(4):
+        length, heads = int(2 ** draw.uniform(10, 13.8)), draw.choice([8, 12, 24, 32])
+        shape = Shape(1 + 12000 // length, heads, heads // draw.choice([1, 4]), length, draw.choice([64, 128]))
+        ends = sorted(draw.sample(range(length), draw.randint(2, 9)))
+        yield from with_rules("fresh_rules", shape, kind, draw.randint(20, 80), draw.randint(200, length // 2), ends)
 
 
 def packed(seed: int) -> Row:

@@ -53,6 +53,15 @@ struct BasicAttentionOptions {
   std::optional<Input> row_max{};  ///< The largest score.
   std::optional<Input> row_sum{};  ///< The sum of exp(score - row_max).
 
+  /// For int8 or FP8 inputs, whose values are their codes times these. Each is float32 or E8M0, and has the axes of its
+  /// input, or the last few. An axis has one scale, or one for each block of a power of two of places.
+  std::optional<Input> q_scales{}, k_scales{}, v_scales{};
+  bool tiled_scales = false;  ///< The three are MXFP8's, as `quantize` lays them out in tiles.
+  /// int8 or e4m3: lets 16-bit inputs be quantised to that, in blocks, where it is faster.
+  std::optional<DType> quantize{};
+  std::optional<Input> out_scale{};  ///< One float32, which divides the result before it is rounded to `out`.
+  std::optional<Input> amax{};       ///< float32 [2]: the largest magnitudes of that result, and of the weights.
+
   bool batch_invariant = false;  ///< A sequence's result has the same bits in any batch, at some cost in speed.
   bool deterministic = false;    ///< Gradients, too, have the same bits on every run. `batch_invariant` implies it.
 };
@@ -63,6 +72,7 @@ using AttentionOptions = BasicAttentionOptions<Tensor>;
 ///
 /// Tensors are [batch, position, head, channel], or [token, head, channel] with `cu_seqlens`, and may have any strides.
 /// The head counts of `k` and `v` each divide that of `q`. A row that sees no key gives zeros.
+/// `out` has the type of `q`, or is int8 or FP8. With 8-bit inputs it may have any floating type too.
 WARPLOOM_API void attention(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v,
                             const AttentionOptions& options = {}, Stream stream = {});
 

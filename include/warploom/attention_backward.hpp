@@ -4,12 +4,16 @@
 
 namespace warploom {
 
-/// Where the gradients of attention's inputs go. Each has the shape and type of its input, and any strides.
+/// Where the gradients of attention's inputs go. Each has the shape and type of its input, and any strides. Those of
+/// `q`, `k` and `v` have one type, which may be any that `out` may have.
 struct AttentionGradients {
   Tensor q, k, v;
   std::optional<Tensor> bias{}, alibi_slopes{}, sinks{};
   /// For each of the tensors of `score_mod`, or for none.
   std::vector<std::optional<Tensor>> looked_up{};
+  std::optional<Tensor> scales{};  ///< float32 [3]: these divide the gradients of `q`, `k` and `v` before rounding.
+  /// float32 [4]: the largest magnitudes of those three, and of the gradient of the dot products.
+  std::optional<Tensor> amax{};
 };
 
 /// The gradients of attention's results.
@@ -18,6 +22,7 @@ struct AttentionSeeds {
 
   Tensor out;
   std::optional<Tensor> lse;
+  std::optional<Tensor> out_scales{};  ///< For an 8-bit `out`; see `q_scales`.
 };
 
 /// `out`, `q`, `k`, `v` and `options` are those of the forward call, which gave `lse`, or else `row_max` and `row_sum`.

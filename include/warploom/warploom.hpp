@@ -13,6 +13,7 @@
 #include "warploom/norm.hpp"
 #include "warploom/paged_attention.hpp"
 #include "warploom/plan.hpp"
+#include "warploom/qkv_attention.hpp"
 #include "warploom/rope.hpp"
 #include "warploom/softmax.hpp"
 #include "warploom/stream.hpp"

@@ -3,6 +3,7 @@
 #include "serving.hpp"
 #include "warploom/attention_backward.hpp"
 #include "warploom/paged_attention.hpp"
+#include "warploom/qkv_attention.hpp"
 
 namespace warploom::python {
 namespace {
@@ -52,9 +53,20 @@ AttentionOptions read_options(Call& call) {
   options.kv_lengths = call.optional_tensor("kv_lengths");
   options.cu_seqlens_q = call.optional_tensor("cu_seqlens_q");
   options.cu_seqlens_k = call.optional_tensor("cu_seqlens_k");
+  options.q_scales = call.optional_tensor("q_scales");
+  options.k_scales = call.optional_tensor("k_scales");
+  options.v_scales = call.optional_tensor("v_scales");
+  options.tiled_scales = call.flag("tiled_scales");
+  if (!call.skip_none()) options.quantize = call.choice("quantize", {"int8", "e4m3"}) == 0 ? i8 : e4m3;
+  options.out_scale = call.optional_tensor("out_scale");
   options.batch_invariant = call.flag("batch_invariant");
   options.deterministic = call.flag("deterministic");
   return options;
+}
+
+DType read_type(Call& call, const char* name, DType usual) {
+  const auto text = call.optional<std::string_view>(name);
+  return text && !call.needs_dispatcher() ? dtype_named(*text) : usual;
 }
 
 nb::object run_attention(const nb::tuple& arguments, bool dispatched) {
@@ -62,16 +74,32 @@ nb::object run_attention(const nb::tuple& arguments, bool dispatched) {
   const Tensor &q = call.first(), k = call.tensor("k"), v = call.tensor("v");
   AttentionOptions options = read_options(call);
   const auto engine = call.value<std::string_view>("engine");
+  const DType type = read_type(call, "out_dtype", q.dtype());
   if (call.needs_dispatcher()) return nb::none();
 
   const AttentionShapes shapes = attention_shapes(q, v);
-  const Tensor out = call.result(shapes.out, q.dtype());
+  const Tensor out = call.result(shapes.out, type);
+  if (call.flag("return_amax")) options.amax = call.result({2}, f32, false);
   if (call.flag("return_lse")) options.lse = call.result(shapes.statistics, shapes.statistics_type);
   if (call.flag("return_max_sum")) {
     options.row_max = call.result(shapes.statistics, shapes.statistics_type);
     options.row_sum = call.result(shapes.statistics, shapes.statistics_type);
   }
   return run<AttentionPlan>(call, engine, attention, out, q, k, v, options);
+}
+
+nb::object run_interleaved(const nb::tuple& arguments, bool dispatched) {
+  Call call("qkv_attention", arguments, dispatched, "qkv");
+  const Tensor& qkv = call.first();
+  const auto heads = call.value<int>("heads");
+  const AttentionOptions options{.scale = call.optional<double>("scale"),
+                                 .cu_seqlens_q = call.optional_tensor("cu_seqlens"),
+                                 .q_scales = call.optional_tensor("qkv_scale"),
+                                 .out_scale = call.optional_tensor("out_scale")};
+  const auto engine = call.value<std::string_view>("engine");
+  if (call.needs_dispatcher()) return nb::none();
+  const Tensor out = call.result(qkv_attention_shape(qkv), qkv.dtype(), false);
+  return run<QkvAttentionPlan>(call, engine, qkv_attention, out, qkv, heads, options);
 }
 
 nb::object run_backward(const nb::tuple& arguments, bool dispatched) {
@@ -83,7 +111,11 @@ nb::object run_backward(const nb::tuple& arguments, bool dispatched) {
   options.lse = call.optional_tensor("lse");
   options.row_max = call.optional_tensor("row_max");
   options.row_sum = call.optional_tensor("row_sum");
-  const AttentionSeeds seeds{call.tensor("grad"), call.optional_tensor("grad_lse")};
+  AttentionSeeds seeds{call.tensor("grad"), call.optional_tensor("grad_lse")};
+  seeds.out_scales = call.optional_tensor("the scales of grad");
+  const std::optional<Tensor> scales = call.optional_tensor("result_scales");
+  const DType type = read_type(call, "result_dtype", q.dtype());
+  const bool has_amax = call.flag("return_amax");
   auto wanted = call.value<unsigned>("wanted");
   if (call.needs_dispatcher()) return nb::none();
 
@@ -91,11 +123,13 @@ nb::object run_backward(const nb::tuple& arguments, bool dispatched) {
   const auto if_wanted = [&](const std::optional<Tensor>& x) {
     return (std::exchange(wanted, wanted >> 1) & 1) != 0 && x ? std::optional(like(*x)) : std::nullopt;
   };
-  AttentionGradients gradients{
-      call.result(q.shape(), q.dtype()), like(k), like(v), if_wanted(options.bias), if_wanted(options.alibi_slopes),
-      if_wanted(options.sinks)};
+  AttentionGradients gradients{call.result(q.shape(), type),        call.result(k.shape(), type, false),
+                               call.result(v.shape(), type, false), if_wanted(options.bias),
+                               if_wanted(options.alibi_slopes),     if_wanted(options.sinks)};
   for (const Tensor& table : options.score_mod ? options.score_mod->tensors() : std::span<const Tensor>())
     gradients.looked_up.push_back(if_wanted(table));
+  gradients.scales = scales;
+  if (has_amax) gradients.amax = call.result({4}, f32, false);
   return run<AttentionBackwardPlan>(call, engine, attention_backward, gradients, seeds, out, q, k, v, options);
 }
 
@@ -160,6 +194,7 @@ nb::object run_merge(const nb::tuple& arguments, bool dispatched) {
 void bind_attention(nb::module_& module) {
   module.def("attention", run_attention);
   module.def("attention_backward", run_backward);
+  module.def("interleaved_attention", run_interleaved);
   module.def("block_mask", run_block_mask);
   module.def("paged_attention", run_paged_attention);
   module.def("merge_attention", run_merge);

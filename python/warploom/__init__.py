@@ -5,7 +5,7 @@ import sys
 
 from warploom import _core, expr
 from warploom._activation import activate, activate_backward, gelu, relu, silu
-from warploom._attention import attention, attention_backward, merge_attention
+from warploom._attention import attention, attention_backward, fp8_attention, merge_attention
 from warploom._core import gpu_count, take_index_error, tuning_store
 from warploom._drop_in import (
     flash_attn_func,
@@ -13,6 +13,7 @@ from warploom._drop_in import (
     flash_attn_with_kvcache,
     scaled_dot_product_attention,
 )
+from warploom._encoder import qkv_attention
 from warploom._errors import Error, InvalidArgumentError, UnavailableError
 from warploom._graph import Graph, GraphPlan
 from warploom._kv_cache import KVCache
@@ -62,6 +63,7 @@ __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "fp8_attention",
     "gelu",
     "gpu_count",
     "grouped_linear",
@@ -77,6 +79,7 @@ __all__ = [
     "paged_attention",
     "plan_scope",
     "prune",
+    "qkv_attention",
     "quantize",
     "quantize_many",
     "quantize_weight",

@@ -4,8 +4,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from warploom._coded import CODED, coded_gradient, codes_and_scales, result_type
 from warploom._dispatch import Array, autocast, call
 from warploom._errors import InvalidArgumentError
+from warploom._quantize import quantize as quantized
 from warploom._rules import MaskFunction, ScoreFunction, rule_arguments
 
 Alignment = Literal["bottom_right", "top_left"]
@@ -34,20 +36,32 @@ def _inputs(
     alibi_slopes: Any = None, sinks: Any = None, score_mod: ScoreFunction = None, mask_mod: MaskFunction = None,
     block_mask: Any = None, dropout: float = 0.0, dropout_seed: Any = None, dropout_mask: Any = None,
     q_lengths: Any = None, kv_lengths: Any = None, cu_seqlens_q: Any = None, cu_seqlens_k: Any = None,
-    batch_invariant: bool = False, deterministic: bool = False, engine: str = "",
+    q_scales: Any = None, k_scales: Any = None, v_scales: Any = None, quantize: str | None = None,
+    out_scale: Any = None, batch_invariant: bool = False, deterministic: bool = False, engine: str = "",
 ) -> tuple[Any, ...]:  # fmt: skip
     """In the order of the operators' schemas in _torch_attention.py."""
+    tiled = False
+    if isinstance(q, CODED) or isinstance(k, CODED) or isinstance(v, CODED):
+        if q_scales is not None or k_scales is not None or v_scales is not None:
+            raise InvalidArgumentError(
+                "attention: scales are given for quantised tensors; expected plain codes with them"
+            )
+        (q, k, v), (q_scales, k_scales, v_scales), tiled = codes_and_scales(q, k, v)
     return (
         q, k, v, causal, scale, *window_sides("attention", window), alignment, bias, mask, softcap, alibi_slopes, sinks,
         *rule_arguments(score_mod, mask_mod), block_mask, dropout, dropout_seed, dropout_mask, q_lengths, kv_lengths,
-        cu_seqlens_q, cu_seqlens_k, batch_invariant, deterministic, engine,
+        cu_seqlens_q, cu_seqlens_k, q_scales, k_scales, v_scales, tiled, quantize, out_scale, batch_invariant,
+        deterministic, engine,
     )  # fmt: skip
 
 
+_TILED = -6  # Its place among those.
+
+
 def attention(
-    q: Array,
-    k: Array,
-    v: Array,
+    q: Any,
+    k: Any,
+    v: Any,
     *,
     causal: bool = False,
     scale: float | None = None,
@@ -68,8 +82,15 @@ def attention(
     kv_lengths: Array | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
+    q_scales: Array | None = None,
+    k_scales: Array | None = None,
+    v_scales: Array | None = None,
+    quantize: Literal["int8", "e4m3"] | None = None,
+    out_scale: Array | None = None,
+    out_dtype: Any = None,
     batch_invariant: bool = False,
     deterministic: bool = False,
+    return_amax: bool = False,
     return_lse: bool = False,
     return_max_sum: bool = False,
     engine: str = "",
@@ -80,7 +101,8 @@ def attention(
     key gives zeros.
 
     Args:
-        q: [batch, position, head, channel], or [token, head, channel] with `cu_seqlens_q`. Any strides.
+        q: [batch, position, head, channel], or [token, head, channel] with `cu_seqlens_q`. Any strides. It may
+            also be int8 or FP8: plain codes, a `QuantizedTensor` or a `ScaledTensor`.
         k: Like `q`. Its head count divides that of `q`.
         v: Like `k`, with a head count and channels of its own.
         causal: Hide the keys after the diagonal.
@@ -102,15 +124,23 @@ def attention(
         kv_lengths: int32 [batch]. Keys past a length may hold anything.
         cu_seqlens_q: int32 [batch + 1], the running total of query lengths.
         cu_seqlens_k: The same for keys.
+        q_scales: What the codes in `q` are multiplied by: float32 or E8M0, with the axes of `q` or the last few. An axis
+            has one scale, or one for each block of a power of two of places.
+        k_scales: The same for `k`.
+        v_scales: The same for `v`.
+        quantize: Lets 16-bit inputs be quantised to this type, in blocks, where that is faster.
+        out_scale: One float32, which divides the result before it is rounded.
+        out_dtype: That of `q`, int8 or FP8. For codes it may be any floating type, and is bfloat16 with no `out_scale`.
         batch_invariant: Give a sequence's result the same bits in any batch, at some cost in speed.
         deterministic: Give gradients the same bits on every run. `torch.use_deterministic_algorithms` does so too.
+        return_amax: Also return float32 [2]: the largest magnitudes of the result before `out_scale`, and of the weights.
         return_lse: Also return the natural logarithm of the softmax's denominator.
         return_max_sum: Also return each row's largest score, and its sum of exp(score - largest).
         engine: Overrides the choice of kernel, as in "portable" or "hopper:block_keys=96".
 
     Returns:
-        The output, shaped like `q` with the channels of `v`. With `return_lse` or `return_max_sum`, a tuple of it and
-        those statistics, in that order: float32 [batch, head, query], or [head, token] for packed queries.
+        The output, shaped like `q` with the channels of `v`. With any `return_` option, a tuple of it and those
+        results, in that order. Statistics are float32 [batch, head, query], or [head, token] for packed queries.
 
     Raises:
         InvalidArgumentError: An argument is wrong; the message names it.
@@ -122,36 +152,70 @@ def attention(
     inputs = _inputs(
         q, k, v, causal, scale, window, alignment, bias, mask, softcap, alibi_slopes, sinks, score_mod, mask_mod,
         block_mask, dropout, dropout_seed, dropout_mask, q_lengths, kv_lengths, cu_seqlens_q, cu_seqlens_k,
-        batch_invariant, deterministic, engine,
+        q_scales, k_scales, v_scales, quantize, out_scale, batch_invariant, deterministic, engine,
     )  # fmt: skip
-    return call("attention", (*inputs, return_lse, return_max_sum))
+    is_plain = out_dtype is None and getattr(inputs[0], "itemsize", 0) > 1
+    dtype = (
+        None
+        if is_plain or not hasattr(inputs[0], "dtype")
+        else result_type(inputs[0], out_dtype, out_scale is not None)
+    )
+    return call("attention", (*inputs, dtype, return_amax, return_lse, return_max_sum))
+
+
+def fp8_attention(q: Any, k: Any, v: Any, *, format: Literal["e4m3", "mxfp8"] = "e4m3", **options: Any) -> Any:
+    """`attention` for training in FP8 with current scaling, on 16-bit PyTorch tensors. Autograd keeps only their codes.
+
+    With "e4m3" each tensor has one scale, and the output's gradient is E5M2. `options` are those of `attention`, but for
+    those about results.
+    """
+    from warploom import _torch_attention
+
+    if format not in ("e4m3", "mxfp8"):
+        raise InvalidArgumentError(f"fp8_attention: format is {format!r}; expected 'e4m3' or 'mxfp8'")
+    values = autocast(q, k, v)
+    if options.get("dropout") and options.get("dropout_seed") is None and options.get("dropout_mask") is None:
+        options["dropout_seed"] = _drawn_seed(q)
+    q, k, v = (quantized(x.detach(), format) for x in values)
+    results = result_type(values[0], None, False), False, False, False
+    return _torch_attention.attention_of_codes(*values, *_inputs(q, k, v, **options), *results)
 
 
 def attention_backward(
-    grad: Array,
+    grad: Any,
     out: Array,
     lse: Array | tuple[Array, Array],
-    q: Array,
-    k: Array,
-    v: Array,
+    q: Any,
+    k: Any,
+    v: Any,
     *,
     grad_lse: Array | None = None,
     wanted: Sequence[Literal["bias", "alibi_slopes", "sinks"]] = (),
+    result_scales: Array | None = None,
+    result_dtype: Any = None,
+    return_amax: bool = False,
     **options: Any,
 ) -> tuple[Array, ...]:
     """The gradients of `q`, `k` and `v`, and then those of `wanted`, for arrays with no autograd.
 
     `out`, `lse` and `options` are those of the forward call. `out` and `lse` may also have been merged over more keys.
     In place of `lse`, the pair from `return_max_sum` stays exact where a bias pushes a whole row toward -inf.
+
+    With 8-bit inputs, `grad` may be quantised too. `result_scales`, float32 [3], and `result_dtype` are to the three
+    gradients what `out_scale` and `out_dtype` are to the output. `return_amax` adds a last result, float32 [4]: their
+    largest magnitudes, and that of the gradient of the dot products.
     """
     names = ("bias", "alibi_slopes", "sinks")
     if any(name not in names or options.get(name) is None for name in wanted):
         raise InvalidArgumentError(f"attention_backward: wanted is {wanted}; expected those of {names} that are given")
     statistics = (None, *lse) if isinstance(lse, tuple) else (lse, None, None)
     bits = sum(1 << names.index(name) for name in set(wanted))
-    results = call("attention_backward", (*_inputs(q, k, v, **options), out, *statistics, grad, grad_lse, bits))
+    inputs = _inputs(q, k, v, **options)
+    grad, grad_scales = coded_gradient(grad, inputs[_TILED])
+    encoding = grad_scales, result_scales, result_type(inputs[0], result_dtype, result_scales is not None), return_amax
+    results = call("attention_backward", (*inputs, out, *statistics, grad, grad_lse, *encoding, bits))
     in_order = [name for name in names if name in wanted]
-    return (*results[:3], *(results[3 + in_order.index(name)] for name in wanted))
+    return (*results[:3], *(results[3 + in_order.index(name)] for name in wanted), *results[3 + len(in_order) :])
 
 
 def merge_attention(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:

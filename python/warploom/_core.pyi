@@ -21,6 +21,7 @@ def cache_layout(
 _Operation = Callable[[tuple[Any, ...], bool], Any]
 attention: _Operation
 attention_backward: _Operation
+interleaved_attention: _Operation
 block_mask: _Operation
 paged_attention: _Operation
 merge_attention: _Operation

@@ -11,7 +11,7 @@ namespace warploom {
 template <class... Index>
 void* element_address(const Tensor& tensor, Index... index) {
   std::int64_t offset = 0;
-  int axis = 0;
+  [[maybe_unused]] int axis = 0;
   ((offset += index * tensor.strides()[axis++]), ...);
   return static_cast<std::byte*>(tensor.data()) + offset * size_of(tensor.dtype());
 }

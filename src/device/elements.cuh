@@ -26,6 +26,26 @@ WL_DEVICE u16 pack_fp8(float low, float high) {
 }
 #endif
 
+/// What `pack_codes` takes as one step of a u8: the smallest f16.
+inline constexpr float kByteStep = 0x1p-24F;
+
+/// Four values rounded to the nearest codes of an 8-bit type. A u8 is never out of range, and an int8 only if it
+/// `kSaturates`.
+template <class T, bool kSaturates = true>
+WL_DEVICE u32 pack_codes(float a, float b, float c, float d) {
+  if constexpr (kSame<T, u8>) {
+    return __byte_perm(pack<f16>(a, b), pack<f16>(c, d), 0x6420);
+  } else if constexpr (kSame<T, i8>) {
+    // The conversion instruction takes longer than all of this.
+    const auto code = [](float x) {
+      return __float_as_uint((kSaturates ? fminf(fmaxf(x, -128), 127) : x) + 0x1.8p23F);
+    };
+    return __byte_perm(__byte_perm(code(a), code(b), 0x40), __byte_perm(code(c), code(d), 0x40), 0x5410);
+  } else {
+    return pack_fp8<T>(a, b) | u32{pack_fp8<T>(c, d)} << 16;
+  }
+}
+
 WL_DEVICE bool decode(boolean x) { return x.bits != 0; }
 WL_DEVICE int decode(int x) { return x; }
 WL_DEVICE int decode(i64 x) { return static_cast<int>(x); }

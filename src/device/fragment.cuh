@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/ptx/convert.cuh"
+#include "device/elements.cuh"
 
 // Matrices held in a warp's registers. mma.sync and wgmma share these layouts.
 namespace warploom::device {
@@ -37,16 +37,22 @@ struct Accumulator {
 WL_DEVICE int thread_row(int half) { return lane_index() / 4 + 8 * half; }
 WL_DEVICE int thread_column() { return lane_index() % 4 * 2; }
 
-/// 16 rows by kColumns of a 16-bit type: the left operand of a product, in steps of 16 columns.
+/// 16 rows by kColumns of a 16-bit or an 8-bit type: the left operand of a product, in steps of 32 bytes.
 template <class T, int kColumns>
 struct Operand {
-  static constexpr int kSteps = kColumns / 16;
+  static constexpr int kSteps = divide_up(kColumns * sizeof(T), 32);
   u32 steps[kSteps][4];
 
-  /// No value changes thread: the two layouts agree.
+  /// No value changes thread. For 16 bits the two layouts agree. Of each 16 bytes, places 4t to 4t + 3 get columns
+  /// 2t, 2t + 1, 2t + 8 and 2t + 9.
   WL_DEVICE void round_from(const Accumulator<kColumns>& source) {
     WL_UNROLL for (int i = 0; i < 4 * kSteps; ++i) {
-      steps[i / 4][i % 4] = pack<T>(source.values[2 * i], source.values[2 * i + 1]);
+      if constexpr (sizeof(T) == 2) {
+        steps[i / 4][i % 4] = pack<T>(source.values[2 * i], source.values[2 * i + 1]);
+      } else {
+        const float* own = &source.values[i / 2 * 8 % source.kCount + i % 2 * 2];
+        steps[i / 4][i % 4] = pack_codes<T>(own[0], own[1], own[4], own[5]);
+      }
     }
   }
 };

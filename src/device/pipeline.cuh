@@ -61,13 +61,14 @@ class Cursor {
 };
 
 /// One thread starts to fill a swizzled tile. With `sharers` 2, both blocks of a cluster want it: each fetches
-/// half of the rows for both, and the map's box has that many rows.
-template <class Tile>
+/// half of the rows for both, and the map's box has that many rows. With `kByPlanes`, each panel is a plane of the map.
+template <bool kByPlanes = false, class Tile>
 WL_DEVICE void load_boxes(Tile& tile, const TensorMap& map, ptx::BoxOrigin at, ptx::Barrier& full, int sharers) {
   const int first_row = sharers == 1 ? 0 : ptx::cluster_rank() * (Tile::kRows / 2);
   WL_UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
     const u32 destination = shared_address(tile.chunks[panel][first_row]);
-    const ptx::BoxOrigin origin{at.column + panel * Tile::kPanelColumns, at.row + first_row, at.plane, at.volume};
+    const ptx::BoxOrigin origin{kByPlanes ? 0 : at.column + panel * Tile::kPanelColumns, at.row + first_row,
+                                kByPlanes ? at.plane * Tile::kPanels + panel : at.plane, at.volume};
     if (sharers == 1) {
       ptx::load_box(destination, map, origin, full);
     } else {
@@ -77,11 +78,11 @@ WL_DEVICE void load_boxes(Tile& tile, const TensorMap& map, ptx::BoxOrigin at, p
 }
 
 /// The same for a tile that has the barrier to itself.
-template <class Tile>
+template <bool kByPlanes = false, class Tile>
 WL_DEVICE void start_tile_load(Tile& tile, const TensorMap& map, ptx::BoxOrigin at, ptx::Barrier& full,
                                int sharers = 1) {
   full.arrive_expecting(sizeof tile);
-  load_boxes(tile, map, at, full, sharers);
+  load_boxes<kByPlanes>(tile, map, at, full, sharers);
 }
 
 /// Warpgroups take turns to start their products, so that one's other work hides under the next one's products.

@@ -7,27 +7,30 @@
 // Matrices in shared memory. Each layout lets eight rows of one 16-byte chunk be read without a bank conflict.
 namespace warploom::device {
 
-/// What the copy engine writes and wgmma reads: panels of 128-byte rows, with chunk c of row r at place c ^ (r % 8).
-template <class T, int kRowCount, int kColumnCount>
+/// What the copy engine writes and wgmma reads: panels whose rows have `kLineBytes`, which is 32, 64 or 128. The chunks
+/// of a row are permuted, in a pattern that repeats after eight rows.
+template <class T, int kRowCount, int kColumnCount, int kLineBytes = 128>
 struct alignas(1024) SwizzledTile {
   using Element = T;
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;
-  static constexpr int kChunkColumns = 16 / sizeof(T), kPanelColumns = 128 / sizeof(T);
-  static constexpr int kPanels = divide_up(kColumns, kPanelColumns), kPanelBytes = kRows * 128;
-  static constexpr int kRowChunks = 8;
-  static_assert(kRows % 8 == 0);
+  static constexpr int kChunkColumns = 16 / sizeof(T), kPanelColumns = kLineBytes / sizeof(T);
+  static constexpr int kPanels = divide_up(kColumns, kPanelColumns), kPanelBytes = kRows * kLineBytes;
+  static constexpr int kRowChunks = kLineBytes / 16;
+  static_assert(kPanelBytes % 1024 == 0);
 
   uint4 chunks[kPanels][kRows][kRowChunks];
 
   /// `column` starts a chunk.
   WL_DEVICE uint4* chunk(int row, int column) {
-    return &chunks[column / kPanelColumns][row][(column % kPanelColumns / kChunkColumns) ^ (row % 8)];
+    return &chunks[column / kPanelColumns][row]
+                  [(column % kPanelColumns / kChunkColumns) ^ (row % 8) / (8 / kRowChunks)];
   }
 
   /// A warp sets every word of some rows.
   WL_DEVICE void fill_rows(int first_row, int end_row, u32 word) {
-    for (int i = first_row * 8 + lane_index(); i < end_row * 8; i += kWarpSize) {
-      WL_UNROLL for (int panel = 0; panel < kPanels; ++panel) chunks[panel][i / 8][i % 8] = {word, word, word, word};
+    for (int i = first_row * kRowChunks + lane_index(); i < end_row * kRowChunks; i += kWarpSize) {
+      WL_UNROLL for (int panel = 0; panel < kPanels; ++panel)
+          chunks[panel][i / kRowChunks][i % kRowChunks] = {word, word, word, word};
     }
   }
 };

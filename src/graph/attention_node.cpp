@@ -11,8 +11,9 @@ namespace {
 
 template <class Options>
 auto inputs_of(Options& o) {
-  return std::array{&o.bias,         &o.mask,         &o.alibi_slopes, &o.sinks,        &o.q_lengths,   &o.kv_lengths,
-                    &o.cu_seqlens_q, &o.cu_seqlens_k, &o.block_mask,   &o.dropout_seed, &o.dropout_mask};
+  return std::array{&o.bias,         &o.mask,         &o.alibi_slopes, &o.sinks,      &o.q_lengths,
+                    &o.kv_lengths,   &o.cu_seqlens_q, &o.cu_seqlens_k, &o.block_mask, &o.dropout_seed,
+                    &o.dropout_mask, &o.q_scales,     &o.k_scales,     &o.v_scales};
 }
 
 class AttentionNode final : public ExternalOperation {
@@ -26,6 +27,8 @@ class AttentionNode final : public ExternalOperation {
                  .score_mod = given.score_mod,
                  .mask_mod = given.mask_mod,
                  .dropout = given.dropout,
+                 .tiled_scales = given.tiled_scales,
+                 .quantize = given.quantize,
                  .batch_invariant = given.batch_invariant} {
     for (std::size_t i = 0; i < inputs_of(given).size(); ++i) {
       if (*inputs_of(given)[i]) inputs_of(options_)[i]->emplace();
@@ -58,8 +61,10 @@ class AttentionNode final : public ExternalOperation {
 
 Expr attention(const Expr& q, const Expr& k, const Expr& v, const BasicAttentionOptions<Expr>& options) {
   if (options.lse || options.row_max || options.row_sum) reject("attention: a graph node gives no statistics");
+  if (options.out_scale || options.amax)
+    reject("attention: a graph node has no out_scale or amax; quantise its result");
   Expr::Node node{.kind = NodeKind::external,
-                  .dtype = q.dtype(),
+                  .dtype = attention_ops::is_code(q.dtype()) ? bf16 : q.dtype(),
                   .shape = shape_of(q),
                   .operands = {q, k, v},
                   .name = "attention",

@@ -25,12 +25,7 @@ inline device::IntVector int_vector(const std::optional<Tensor>& tensor) {
   return tensor ? device::IntVector{static_cast<const int*>(tensor->data()), tensor->stride(0)} : device::IntVector{};
 }
 
-/// A packed tensor gains a batch axis of size one and stride zero.
-inline Tensor with_batch_axis(const Tensor& tensor, int rank) {
-  return tensor.rank() == rank ? tensor : tensor.unsqueeze(0);
-}
-
-/// Gains leading axes of size one and stride zero until it has `rank` axes.
+/// Gains leading axes of size one and stride zero until it has `rank` axes. So a packed tensor gains a batch.
 inline Tensor with_rank(Tensor tensor, int rank) {
   while (tensor.rank() < rank) tensor = tensor.unsqueeze(0);
   return tensor;

@@ -53,6 +53,7 @@ double Type::decode(u64 value, int index) const {
     case Kind::e4m3: return fine_codes[value];
     case Kind::e5m2: return halves[value << 8];
     case Kind::signed_integer: return static_cast<double>(static_cast<i64>(extend(value)));
+    case Kind::unsigned_integer: return static_cast<double>(value);
     case Kind::tf32: return as_float(value & 0xffffe000);
     case Kind::f64: return std::bit_cast<double>(value);
     default: return as_float(value);

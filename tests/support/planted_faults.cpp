@@ -20,7 +20,7 @@ const std::map<std::string, Edit> kFaults{
     {"causal_off_by_one",
      {"ops/attention/scores.cuh", "args.window_right + 1 - offset", "args.window_right + 2 - offset"}},
     {"wrong_swizzle", {"device/tile.cuh", "^ (row % 8)", "^ (row % 4)"}},
-    {"dropped_full_wait", {"ops/attention/hopper_kernel.cuh", "v_cursor_.wait_until_full(shared_.v_pipeline);", ""}},
+    {"dropped_full_wait", {"ops/attention/hopper_consumer.cuh", "v_cursor_.wait_until_full(shared_.v_pipeline);", ""}},
     {"dropped_empty_wait", {"device/pipeline.cuh", "pipeline.empty[stage()].wait(lap_parity() ^ 1);", ""}},
     {"dropped_copy_wait", {"ops/attention/portable_kernel.cuh", "ptx::wait_for_copies<0>();", ""}},
 };

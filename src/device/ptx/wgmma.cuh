@@ -22,6 +22,11 @@ WL_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 template <int N>
 struct Wgmma;
+// These are in wgmma_shared.cuh and wgmma_bytes.cuh.
+template <int N, class Sum>
+struct SharedWgmma;
+template <int N, class Sum>
+struct ByteWgmma;
 
 // Inline assembly cannot loop over operands, so each width extends the lists of the width before it.
 // clang-format off

@@ -6,9 +6,6 @@
 // can be transposed. It is a file apart because reading these lists takes the compiler time.
 namespace warploom::device::ptx {
 
-template <int N, class Sum>
-struct SharedWgmma;
-
 // clang-format off
 #define WL_ISSUE(N, n0, n1, n2, types, rest) \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #n0 ", 0; wgmma.mma_async.sync.aligned.m64n" #N types " {" WL_NAMES_##N "}, %" #n1 ", %" #n2 ", p" rest ";}" \

@@ -47,7 +47,7 @@ struct QueueArguments {
   int* error_flag;
   BatchLengths lengths;  ///< Empty if the host knows them.
   int block_rows;
-  int checks_both_sides;  ///< For gradients: packed keys that are out of order break every sequence too.
+  int checks_both_sides;  ///< For kernels that go by keys: packed keys that are out of order break every sequence too.
 };
 
 /// A bias or a mask.
@@ -91,6 +91,31 @@ WL_SHARED Philox dropout_draws(u64 seed, u32 batch, u32 head, u32 query, u32 key
   return {seed, key / 16 * 4 + key % 8 / 2, query / 16 * 8 + query % 8, head, batch};
 }
 
+/// How 8-bit inputs are scaled.
+enum Scaling {
+  kUnscaled,  ///< They are not 8-bit.
+  kByHead,    ///< At most one scale for each head of each sequence.
+  kByBlock,   ///< As quantize_kernel.cuh leaves them.
+  kFinely,    ///< In any other way. Such inputs are widened first.
+};
+
+/// The keys that share a scale under `kByBlock`, and over which 8-bit weights do.
+inline constexpr int kScaleBlock = 128;
+
+/// The interleaved layout lays all heads' channels end to end, and keeps each run of this many together. A view's
+/// column stride then leads from one run to the next.
+inline constexpr int kInterleavedRun = 32;
+
+WL_SHARED i64 interleaved_offset(const Strided& view, int channel_of_all) {
+  return channel_of_all / kInterleavedRun * view.column + channel_of_all % kInterleavedRun;
+}
+
+/// For a result. Either may be null.
+struct Encoding {
+  const float* scale;  ///< Divides it.
+  u32* amax;           ///< The bits of its largest magnitude before that.
+};
+
 struct ForwardArguments {
   CacheArguments cache;  ///< Plain tensors are pools with a page for each batch entry.
   Strided q, out, lse, row_max, row_sum, alibi_slopes, sinks;
@@ -99,6 +124,9 @@ struct ForwardArguments {
   Table tables[kMostTables];  // NOLINT(modernize-avoid-c-arrays)
   DropoutArguments dropout;
   ScoreScalars scalars;
+  Strided scales[3];  // NOLINT(modernize-avoid-c-arrays): of q, k and v. A null one is 1.
+  Encoding encoding;
+  u32* weights_amax;
   WorkQueue* queue;  ///< Null if tiles are dealt out in a fixed order.
   int batch, heads, queries, keys;
   int key_group, value_group;  ///< Query heads for each head of K, and of V.

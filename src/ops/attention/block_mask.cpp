@@ -112,10 +112,9 @@ DerivedBlocks::DerivedBlocks(const Problem& problem) : problem_(problem) {
   if (is_unbounded(problem.queries) && is_unbounded(problem.keys) && problem.batch > 8) return;
   const Dims all{problem.batch, problem.heads, problem.queries.longest, problem.keys.longest};
   Dims scores = all;
-  for (int axis = 0; const char* name : {"batch", "head", "query"}) {
-    if ((!problem.mask || problem.mask->stride(axis) == 0) && (!traits.mask_mod || !traits.mask_mod->reads(name)))
+  for (int axis = 0; axis < 3; ++axis) {
+    if ((!problem.mask || problem.mask->stride(axis) == 0) && (!traits.mask_mod || !traits.mask_mod->reads[axis]))
       scores[axis] = std::min<std::int64_t>(all[axis], 1);
-    ++axis;
   }
   if (1.0 * scores[0] * scores[1] * blocks_of(scores)[2] * blocks_of(scores)[3] <= kMostBlocks) scores_ = scores;
 }

@@ -171,6 +171,7 @@ class DecodeEngine final : public Engine {
     const Traits& traits = as_problem(operation).traits;
     if (gpu.architecture < 80) return "needs Ampere or later";
     if (size_of(traits.element) != 2) return "needs float16 or bfloat16";
+    if (traits.out_type != traits.element || traits.encodes) return "has no 8-bit output or amax";
     if (traits.dropout != device::kNoDropout || traits.has_block_mask) return "has no dropout or block mask";
     if (!traits.equal_groups) return "needs as many heads in V as in K";
     return std::nullopt;

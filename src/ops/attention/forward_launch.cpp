@@ -67,6 +67,11 @@ KernelSource row_source(std::string_view name, std::string_view file, const Trai
 KernelSource forward_source(std::string_view name, std::string_view file, const Traits& traits, const TileShape& tile) {
   KernelSource source = row_source(name, file, traits, tile);
   return add_mask_rule(source, traits.mask_mod, traits.score_mod.tables())
+      .type("Output", traits.out_type)
+      .constant("kEncodes", traits.encodes)
+      .constant("kInterleavedOutput", traits.interleaved_output)
+      .constant("kScaling", int{traits.scaling})
+      .constant("kPlainScores", leaves_factor_out(traits) && !traits.has_softcap)
       .constant("kTransposed", tile.transposed)
       .constant("kHasBlockMask", traits.follows_blocks())
       .constant("kStaged", tile.staged)
@@ -87,6 +92,15 @@ device::StagedScores staged_scores(const Problem& problem, const TileShape& tile
   const Tensor scores = without_repeats(*(tile.staged == device::kStagedBias ? problem.bias : problem.mask));
   return {make_tensor_map(scores, {1, 1, tile.transposed ? tile.keys : tile.rows, 128 / size_of(scores.dtype())}),
           scores.size(0) > 1 ? 1 : 0, scores.size(1) > 1 ? 1 : 0};
+}
+
+Problem transposed(Problem problem) {
+  std::swap(problem.queries, problem.keys);
+  std::swap(problem.window_left, problem.window_right);
+  for (std::optional<Tensor>* tensor : {&problem.bias, &problem.mask, &problem.dropout_mask}) {
+    if (*tensor) *tensor = (*tensor)->transpose(2, 3);
+  }
+  return problem;
 }
 
 device::BatchLengths batch_lengths(const Problem& p) {
@@ -118,6 +132,8 @@ device::ForwardArguments forward_arguments(const Problem& p, const GpuInfo& gpu,
                   .scale_over_softcap = static_cast<float>(p.scale / p.softcap),
                   .unit = static_cast<float>(unit),
                   .log2_unit = static_cast<float>(unit * std::numbers::log2e)},
+      .encoding = encoding_of(p.out_scale, p.amax, 0),
+      .weights_amax = encoding_of({}, p.amax, 1).amax,
       .queue = static_cast<device::WorkQueue*>(queue),
       .batch = p.batch,
       .heads = p.heads,
@@ -131,6 +147,9 @@ device::ForwardArguments forward_arguments(const Problem& p, const GpuInfo& gpu,
       // Tiles of equal cost gain nothing from sorting, so they go a head at a time.
       .section_keys = equal_tiles ? 0 : gpu.l2_bytes / 2 / key_bytes,
   };
+  for (int which = 0; which < 3; ++which) {
+    if (p.scales[which]) arguments.scales[which] = by_position(*p.scales[which]);
+  }
   std::ranges::transform(p.tables, arguments.tables, as_table);
   return arguments;
 }
@@ -161,7 +180,7 @@ void prepare_queue(const Kernel& kernel, const Problem& problem, const TileShape
       .error_flag = index_error_flag(problem.device()),
       .lengths = problem.traits.ragged ? batch_lengths(problem) : device::BatchLengths{},
       .block_rows = tile.rows,
-      .checks_both_sides = for_gradients ? 1 : 0};
+      .checks_both_sides = for_gradients || problem.traits.scaling == device::kByBlock ? 1 : 0};
   kernel.launch({.threads = kQueueThreads, .shared_bytes = kQueueThreads / 32 * sizeof(int)}, arguments, stream);
 }
 

@@ -31,6 +31,9 @@ device::ForwardArguments forward_arguments(const Problem& problem, const GpuInfo
 /// `problem` is not transposed, though the tile may be.
 device::StagedScores staged_scores(const Problem& problem, const TileShape& tile);
 
+/// The same scores with the keys as rows. Its `q`, `k` and `v` stay as they were.
+Problem transposed(Problem problem);
+
 device::BatchLengths batch_lengths(const Problem& problem);
 
 /// Exact, or an upper bound if lengths live on the device.

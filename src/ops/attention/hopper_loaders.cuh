@@ -87,6 +87,13 @@ class BoxLoader {
     ring_.cursor.advance();
   }
 
+  WL_DEVICE void end_values() const {
+    ptx::Barrier& full = ring_.wait_until_empty();
+    if (!ptx::elect_one()) return;
+    ring_.shared.ends_values[ring_.cursor.stage()] = true;
+    full.arrive();
+  }
+
  private:
   WL_DEVICE int first_row() const { return Layout::kLoadingWarps == 1 ? 0 : min(ring_.warp * kWarpRows, kKeys); }
   WL_DEVICE int end_row() const { return min(first_row() + kWarpRows, kKeys); }
@@ -113,7 +120,7 @@ class BoxLoader {
       }
       __syncwarp();
     } else {
-      if (ptx::elect_one()) start_tile_load(tile, map, at, done, ptx::cluster_size());
+      if (ptx::elect_one()) start_tile_load<Config::kInterleaved>(tile, map, at, done, ptx::cluster_size());
     }
   }
 

@@ -36,7 +36,8 @@ class HopperProducer : HopperLayout<Config> {
       const Sequence& sequence = work.sequence;
       const ptx::BoxOrigin queries{0, sequence.query_start + work.first_row, work.head,
                                    sequence.batch * args_.q_batched};
-      if (!Config::kQueryInRegisters && leads_) prefetch_queries(queries);
+      if (!Config::kQueryInRegisters && Layout::kQueryStages == 1 && !Config::kInterleaved && leads_)
+        prefetch_queries(queries);
 
       const int volume = sequence.batch * args_.kv_batched;
       const int first_wanted = first_wanted_key<Config>(args_.forward, work);
@@ -58,6 +59,7 @@ class HopperProducer : HopperLayout<Config> {
     values_.load({}, false);
     if (!leads_) return;
 
+    if constexpr (Layout::kHasCodes) values_.end_values();
     if (ptx::elect_one()) shared_.work[round % Layout::kWorkSlots].key_blocks = 0;
     WL_UNROLL for (auto& pipeline : shared_.q_pipelines) {
       ptx::Barrier& full = q_cursor_.wait_until_empty(pipeline);
@@ -82,15 +84,18 @@ class HopperProducer : HopperLayout<Config> {
   /// Q's buffers come free only just before they are needed again; there is no time then to go to memory.
   WL_DEVICE void prefetch_queries(ptx::BoxOrigin at) const {
     if (!ptx::elect_one()) return;
-    WL_NO_UNROLL for (int i = 0; i < kWarpgroups * divide_up(Layout::kDepth, 64); ++i) {
-      ptx::prefetch_box(args_.q_map, {i / kWarpgroups * 64, at.row + i % kWarpgroups * 64, at.plane, at.volume});
+    constexpr int kPanelColumns = Config::kKeyLine / sizeof(typename Layout::T);
+    WL_NO_UNROLL for (int i = 0; i < kWarpgroups * divide_up(Layout::kDepth, kPanelColumns); ++i) {
+      ptx::prefetch_box(args_.q_map,
+                        {i / kWarpgroups * kPanelColumns, at.row + i % kWarpgroups * 64, at.plane, at.volume});
     }
   }
 
   WL_DEVICE void load_queries(ptx::BoxOrigin at) {
     WL_NO_UNROLL for (int warpgroup = 0; warpgroup < kWarpgroups; ++warpgroup, at.row += 64) {
       ptx::Barrier& full = q_cursor_.wait_until_empty(shared_.q_pipelines[warpgroup]);
-      if (ptx::elect_one()) start_tile_load(shared_.q[warpgroup], args_.q_map, at, full);
+      if (ptx::elect_one())
+        start_tile_load<Config::kInterleaved>(shared_.q[q_cursor_.stage()][warpgroup], args_.q_map, at, full);
     }
     q_cursor_.advance();
   }
@@ -98,7 +103,7 @@ class HopperProducer : HopperLayout<Config> {
   const HopperArguments& args_;
   typename Layout::Shared& shared_;
   bool leads_;
-  Cursor<1> q_cursor_;
+  Cursor<Layout::kQueryStages> q_cursor_;
   Loader<false> keys_;
   Loader<true> values_;
 };

@@ -38,7 +38,7 @@ class MergeOperation final : public SingleKernelOperation {
     states_ = {merged, first, second};
     bool chunked = channels * size_of(type) % 16 == 0;
     for (AttentionState& state : states_) {
-      state = {with_batch_axis(state.out, 4), with_batch_axis(state.lse, 3)};
+      state = {with_rank(state.out, 4), with_rank(state.lse, 3)};
       chunked &= has_aligned_rows(state.out, 16);
     }
     traits_ = {static_cast<std::uint16_t>(channels), static_cast<std::uint8_t>(chunked ? 16 / size_of(type) : 1), type};

@@ -48,6 +48,7 @@ class MixedEngine final : public Engine {
 
   std::optional<std::string> objection(const Operation& operation, const GpuInfo& gpu) const override {
     if (!as_problem(operation).traits.ragged) return "needs lengths on the device";
+    if (as_problem(operation).traits.quantized_type != boolean) return "does not quantise";
     return decode_engine().objection(operation, gpu);
   }
 

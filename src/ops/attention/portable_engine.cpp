@@ -1,6 +1,6 @@
 #include "core/arithmetic.hpp"
 #include "ops/attention/block_mask.hpp"
-#include "ops/attention/forward_launch.hpp"
+#include "ops/attention/restaging.hpp"
 
 namespace warploom::attention_ops {
 namespace {
@@ -80,7 +80,8 @@ class PortableEngine final : public Engine {
 
   std::unique_ptr<Launcher> configure(const Operation& operation, const GpuInfo& gpu, Knobs& knobs) const override {
     const Traits& traits = as_problem(operation).traits;
-    return with_token_steps(std::make_unique<PortableLauncher>(traits, gpu, knobs), traits);
+    const ForwardSteps steps{.widens = is_code(traits.element)};
+    return steps.before(std::make_unique<PortableLauncher>(steps.after(traits), gpu, knobs), traits);
   }
 };
 

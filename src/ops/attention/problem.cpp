@@ -79,9 +79,12 @@ void check_score_options(const Checker& check, const AttentionOptions& options, 
   if (options.causal) problem.window_right = 0;
   problem.top_left = options.alignment == Alignment::top_left;
 
-  const DType type = problem.q.dtype();
+  const auto check_type = [&](const char* name, const Tensor& tensor) {
+    if (!is_code(problem.q.dtype())) return check.input(name, tensor, {problem.q.dtype(), f32});
+    check.input(name, tensor, {f16, bf16, f32, tensor.device().is_gpu() ? f32 : f64});
+  };
   if (options.bias) {
-    check.input("bias", *options.bias, {type, f32});
+    check_type("bias", *options.bias);
     problem.bias = broadcast_to_scores(check, "bias", *options.bias, problem);
   }
   if (options.mask) {
@@ -89,11 +92,12 @@ void check_score_options(const Checker& check, const AttentionOptions& options, 
     problem.mask = broadcast_to_scores(check, "mask", *options.mask, problem);
   }
   if (options.alibi_slopes) {
-    check.input("alibi_slopes", *options.alibi_slopes, {type, f32});
+    check_type("alibi_slopes", *options.alibi_slopes);
     problem.alibi_slopes = check.broadcast("alibi_slopes", *options.alibi_slopes, {problem.batch, problem.heads});
   }
   if (options.sinks) {
-    check.input("sinks", *options.sinks, {type, f32}, {problem.heads});
+    check_type("sinks", *options.sinks);
+    check.input("sinks", *options.sinks, {options.sinks->dtype()}, {problem.heads});
     problem.sinks = options.sinks->unsqueeze(0);
   }
 }
@@ -128,12 +132,16 @@ void check_dropout(const Checker& check, const AttentionOptions& options, Proble
 void check_outputs(const Checker& check, const Tensor& out, const Tensor& q, const AttentionOptions& options,
                    Problem& problem) {
   const AttentionShapes shapes = result_shapes(q, problem.traits.value_channels);
-  check.output("out", out, q.dtype(), shapes.out);
-  problem.out = with_batch_axis(out, 4);
+  check_result_type(check, "out", out, q.dtype());
+  check.output("out", out, out.dtype(), shapes.out);
+  problem.out_scale = check_floats(check, "out_scale", options.out_scale, 1);
+  problem.amax = check_floats(check, "amax", options.amax, 2);
+  if (options.amax) check.output("amax", *options.amax, options.amax->dtype(), {2});
+  problem.out = with_rank(out, 4);
   const auto statistic = [&](const char* name, const std::optional<Tensor>& tensor, std::optional<Tensor>& checked) {
     if (!tensor) return;
-    check.output(name, *tensor, shapes.statistics_type, shapes.statistics);
-    checked = with_batch_axis(*tensor, 3);
+    check.output(name, *tensor, statistic_type(q, *tensor), shapes.statistics);
+    checked = with_rank(*tensor, 3);
   };
   statistic("lse", options.lse, problem.lse);
   statistic("row_max", options.row_max, problem.row_max);
@@ -142,8 +150,13 @@ void check_outputs(const Checker& check, const Tensor& out, const Tensor& q, con
   check.outputs_apart({{"out", &out},
                        {"lse", given(options.lse)},
                        {"row_max", given(options.row_max)},
-                       {"row_sum", given(options.row_sum)}},
+                       {"row_sum", given(options.row_sum)},
+                       {"amax", given(options.amax)}},
                       {{"q", &q},
+                       {"q_scales", given(options.q_scales)},
+                       {"k_scales", given(options.k_scales)},
+                       {"v_scales", given(options.v_scales)},
+                       {"out_scale", given(options.out_scale)},
                        {"k", &problem.k},
                        {"v", &problem.v},
                        {"bias", given(options.bias)},
@@ -173,15 +186,22 @@ void set_traits(Traits& traits, const Problem& p, const AttentionOptions& option
   traits.ragged = traits.ragged_queries || p.keys.lengths || p.keys.offsets;
   traits.mappable_queries = traits.transforms_queries || fits_tensor_map(p.q);
   traits.aligned_queries = traits.mappable_queries || has_aligned_rows(p.q, 16);
-  traits.mappable_keys =
-      fits_tensor_map(p.k) && fits_tensor_map(p.v) && p.k.element_count() != 0 && p.v.element_count() != 0;
   traits.chunked_output = is_chunked(p.out);
   traits.equal_groups = p.k.size(2) == p.v.size(2);
   traits.batch_invariant = options.batch_invariant;
-  const auto is_stageable = [](const std::optional<Tensor>& x) {
-    return x && size_of(x->dtype()) <= 2 && x->element_count() != 0 && x->stride(2) != 0 && x->size(2) > kFewQueries &&
-           fits_tensor_map(without_repeats(*x));
+  const auto is_worth_staging = [](const std::optional<Tensor>& x) {
+    return x && size_of(x->dtype()) <= 2 && x->element_count() != 0 && x->stride(2) != 0 && x->size(2) > kFewQueries;
   };
+  const auto is_stageable = [&](const std::optional<Tensor>& x) {
+    return is_worth_staging(x) && fits_tensor_map(without_repeats(*x));
+  };
+  traits.unaligned_bias =
+      is_worth_staging(p.bias) && !is_stageable(p.bias) && p.bias->stride(0) == 0 && p.bias->stride(3) != 0;
+  traits.out_type = p.out.dtype();
+  traits.has_amax = p.amax.has_value();
+  traits.encodes = p.out_scale || p.amax;
+  traits.has_keys = p.k.element_count() != 0 && p.v.element_count() != 0;
+  traits.mappable_keys = fits_tensor_map(p.k) && fits_tensor_map(p.v) && traits.has_keys;
   traits.stageable = is_stageable(p.bias)   ? device::kStagedBias
                      : is_stageable(p.mask) ? device::kStagedMask
                                             : device::kStagedNothing;
@@ -197,10 +217,8 @@ Problem::Problem(const Tensor& out, const Tensor& q, const Tensor& k, const Tens
   const Checker check(operation, q.device(), planning);
   check_queries(check, q, options);
   check_keys(check, q, k, v, batch, options);
-  this->k = with_batch_axis(k, 4);
-  this->v = with_batch_axis(v, 4);
-  pools.keys.rows = by_position(this->k);
-  pools.values.rows = by_position(this->v);
+  replace_inputs({this->q, with_rank(k, 4), with_rank(v, 4)});
+  check_codes(check, {&q, &k, &v}, options);
   keys = check_lengths(check, k, batch, "kv_lengths", options.kv_lengths, "cu_seqlens_k", options.cu_seqlens_k);
   traits.key_channels = static_cast<std::uint16_t>(k.size(-1));
   traits.value_channels = static_cast<std::uint16_t>(v.size(-1));
@@ -210,10 +228,46 @@ Problem::Problem(const Tensor& out, const Tensor& q, const Tensor& k, const Tens
   check_options(check, out, q, options);
 }
 
+void Problem::replace_inputs(const std::array<Tensor, 3>& inputs) {
+  q = inputs[0], k = inputs[1], v = inputs[2];
+  pools.keys.rows = by_position(k);
+  pools.values.rows = by_position(v);
+  for (std::optional<Tensor>& own : scales) own.reset();
+}
+
+void Problem::interleave(std::int64_t input_stride, std::int64_t output_stride) {
+  for (Tensor* x : {&q, &k, &v, &out})
+    *x = {x->data(),
+          x->dtype(),
+          x->shape(),
+          {0, device::kInterleavedRun, 0, x == &out ? output_stride : input_stride},
+          x->device()};
+  traits.interleaved = traits.interleaved_output = true;
+  traits.chunked_output &= output_stride % 16 == 0;
+  traits.mappable_queries &= input_stride % 16 == 0 && traits.key_channels % device::kInterleavedRun == 0;
+}
+
+void Problem::check_codes(const Checker& check, const std::array<const Tensor*, 3>& inputs,
+                          const AttentionOptions& options) {
+  if (options.quantize) {
+    if (*options.quantize != i8 && *options.quantize != e4m3)
+      check.refuse("quantize is {}; expected int8 or float8_e4m3fn", name_of(*options.quantize));
+    if (is_code(q.dtype())) check.expected("q", *inputs[0], "values to quantise, not codes");
+    if (size_of(q.dtype()) == 2) traits.quantized_type = *options.quantize;
+  }
+  tiled_scales = options.tiled_scales;
+  scales[0] = check_scales(check, "q_scales", options.q_scales, *inputs[0], tiled_scales);
+  scales[1] = check_scales(check, "k_scales", options.k_scales, *inputs[1], tiled_scales);
+  scales[2] = check_scales(check, "v_scales", options.v_scales, *inputs[2], tiled_scales);
+  if (!is_code(q.dtype())) return;
+  const bool by_head = input(0).is_scaled_by_head() && input(1).is_scaled_by_head() && input(2).is_scaled_by_head();
+  traits.scaling = by_head ? device::kByHead : device::kFinely;
+}
+
 void Problem::check_queries(const Checker& check, const Tensor& given, const AttentionOptions& options) {
-  rope_ops::check_activation_type(check, "q", given);
+  check.input("q", given, {i8, e4m3, e5m2, f16, bf16, f32, given.device().is_gpu() ? f32 : f64});
   rope_ops::check_token_shape(check, "q", given, options.cu_seqlens_q.has_value(), "cu_seqlens_q");
-  q = with_batch_axis(given, 4);
+  q = with_rank(given, 4);
   batch = rope_ops::count_sequences(check, given, "cu_seqlens_q", options.cu_seqlens_q);
   heads = static_cast<int>(q.size(2));
   // Tiles are counted in 32 bits. A packed sequence can add one that is nearly empty.
@@ -241,6 +295,7 @@ std::optional<TuningSizes> Problem::tuning_sizes() const {
 
 std::vector<Tensor> Problem::results() const {
   std::vector<Tensor> all{out};
+  if (traits.interleaved_output) all = {runs_of(out)};
   for (const std::optional<Tensor>& statistic : {lse, row_max, row_sum}) {
     if (statistic) all.push_back(*statistic);
   }
@@ -259,7 +314,16 @@ int Problem::size_class(const GpuInfo& /*gpu*/) const {
 }
 
 bool is_chunked(const Tensor& rows) {
-  return size_of(rows.dtype()) == 2 && rows.size(3) % 8 == 0 && has_aligned_rows(rows, 16);
+  return size_of(rows.dtype()) <= 2 && rows.size(3) * size_of(rows.dtype()) % 16 == 0 && has_aligned_rows(rows, 16);
+}
+
+Tensor runs_of(const Tensor& interleaved) {
+  constexpr int kRun = device::kInterleavedRun;
+  return {interleaved.data(),
+          interleaved.dtype(),
+          {1, interleaved.size(1), interleaved.size(2) * interleaved.size(3) / kRun, kRun},
+          {0, kRun, interleaved.stride(3), 1},
+          interleaved.device()};
 }
 
 void add_tables(const Checker& check, const char* name, const Rule& rule, std::vector<Tensor>& tables) {
@@ -279,6 +343,10 @@ AttentionShapes result_shapes(const Tensor& q, std::int64_t value_channels) {
                          q.dtype() == f64 ? f64 : f32};
   shapes.out[q.rank() - 1] = value_channels;
   return shapes;
+}
+
+DType statistic_type(const Tensor& q, const Tensor& statistic) {
+  return q.dtype() == f64 || (is_code(q.dtype()) && !q.device().is_gpu() && statistic.dtype() == f64) ? f64 : f32;
 }
 
 std::string Problem::describe() const {
@@ -310,7 +378,13 @@ std::string Problem::describe() const {
   const bool aligned = traits.aligned && traits.aligned_queries;
   note(!aligned, "unaligned inputs");
   note(aligned && !(traits.mappable_queries && traits.mappable_keys), "no keys or reversed strides");
-  note(!traits.chunked_output && size_of(traits.element) == 2, "unaligned output");
+  note(!traits.chunked_output && size_of(traits.out_type) <= 2, "unaligned output");
+  note(traits.unaligned_bias, "unaligned bias");
+  note(traits.out_type != traits.element, "output", name_of(traits.out_type));
+  note(traits.quantized_type != boolean, "inside", name_of(traits.quantized_type));
+  note(traits.scaling == device::kFinely, "scales within heads");
+  note(traits.interleaved, "interleaved");
+  note(traits.encodes, traits.has_amax ? "amax" : "output scale");
   return text;
 }
 

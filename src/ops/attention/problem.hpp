@@ -6,6 +6,7 @@
 
 #include "core/checker.hpp"
 #include "ops/attention/arguments.cuh"
+#include "ops/attention/coded.hpp"
 #include "ops/attention/rules.hpp"
 #include "ops/kv_cache/cache_call.hpp"
 #include "plan/operation.hpp"
@@ -26,13 +27,19 @@ struct Traits : cache_ops::CacheTraits {
   bool ragged = false;           ///< Some length lives on the device.
   bool aligned_queries = false;  ///< Rows of q are contiguous and start at multiples of 16 bytes.
   bool mappable_queries = false, mappable_keys = false;  ///< The copy engine can read q; k and v.
-  bool chunked_output = false;  ///< Rows of the output are whole, aligned 16-byte chunks of a 16-bit type.
+  bool chunked_output = false;  ///< Rows of the output are whole, aligned 16-byte chunks of an 8-bit or 16-bit type.
   bool equal_groups = false;    ///< K and V have the same number of heads.
   bool appends = false, transforms_queries = false, batch_invariant = false;
   bool ragged_queries = false, has_block_mask = false;
   std::uint8_t dropout = device::kNoDropout;
   std::uint8_t stageable = device::kStagedNothing;
-  bool unused = false;  ///< In place of padding.
+  bool unaligned_bias = false;  ///< It would be stageable, and is shared by the batch, so an aligned copy is cheap.
+  DType out_type{};
+  DType quantized_type{};  ///< What 16-bit inputs may become; boolean for nothing.
+  std::uint8_t scaling = device::kUnscaled;
+  bool interleaved = false, interleaved_output = false;
+  bool encodes = false, has_amax = false;  ///< The result has a scale or an amax; the latter.
+  bool has_keys = false;
   RuleId score_mod, mask_mod;
 
   bool paged() const { return page_size != 0; }
@@ -72,7 +79,7 @@ class Problem final : public Operation {
   Signature signature() const override { return Signature(traits); }
   int size_class(const GpuInfo& gpu) const override;
   std::string describe() const override;
-  bool empty() const override { return out.element_count() == 0; }
+  bool empty() const override { return out.element_count() == 0 && !amax; }
   void run_reference() const override;
   std::optional<TuningSizes> tuning_sizes() const override;
   std::vector<Tensor> results() const override;
@@ -82,6 +89,15 @@ class Problem final : public Operation {
     return std::min(static_cast<std::uint32_t>(std::lround(dropout * 65536)), 65535U);
   }
   double dropout_scale() const { return dropout == 1 ? 0 : 1 / (1 - dropout); }
+
+  /// Makes the tensors interleaved, with these strides from one run of channels to the next.
+  void interleave(std::int64_t input_stride, std::int64_t output_stride);
+  /// q, k or v.
+  Coded input(int which) const {
+    return {which == 0 ? q : which == 1 ? k : v, scales[which], tiled_scales, traits.interleaved};
+  }
+  /// Sets those three, and drops their scales.
+  void replace_inputs(const std::array<Tensor, 3>& inputs);
 
   /// The same call once its queries have been through `steps` into `rotated`, which has `rotated_query_bytes`.
   Problem with_rotated_queries(void* rotated) const;
@@ -99,6 +115,9 @@ class Problem final : public Operation {
   std::vector<Tensor> tables;                   ///< Those of `score_mod`, and then those of `mask_mod`.
   std::optional<Tensor> alibi_slopes, sinks;    ///< [batch, head]
   std::optional<Tensor> lse, row_max, row_sum;  ///< [batch, head, query]
+  std::array<std::optional<Tensor>, 3> scales;
+  std::optional<Tensor> out_scale, amax;
+  bool tiled_scales = false;
   Lengths queries, keys;
   int batch = 0, heads = 0;
   int window_left = 0, window_right = 0;
@@ -109,6 +128,7 @@ class Problem final : public Operation {
 
  private:
   void check_queries(const Checker& check, const Tensor& given, const AttentionOptions& options);
+  void check_codes(const Checker& check, const std::array<const Tensor*, 3>& inputs, const AttentionOptions& options);
   /// Everything that follows once the keys are known.
   void check_options(const Checker& check, const Tensor& given_out, const Tensor& given_q,
                      const AttentionOptions& options);
@@ -117,9 +137,15 @@ class Problem final : public Operation {
 /// Whether kernels can move its rows in chunks of 16 bytes.
 bool is_chunked(const Tensor& rows);
 
+/// An interleaved tensor as it lies in memory, with a run of channels in place of each head.
+Tensor runs_of(const Tensor& interleaved);
+
 /// Checks a rule's tensors, and appends them.
 void add_tables(const Checker& check, const char* name, const Rule& rule, std::vector<Tensor>& tables);
 
 AttentionShapes result_shapes(const Tensor& q, std::int64_t value_channels);
+
+/// Beside codes, the CPU takes statistics in float64 too.
+DType statistic_type(const Tensor& q, const Tensor& statistic);
 
 }  // namespace warploom::attention_ops

@@ -20,7 +20,22 @@ struct Span {
 Span span_of(const Lengths& side, int batch);
 
 /// One head of one sequence as a row-major matrix.
-std::vector<double> widen(const Tensor& tensor, int batch, int head, const Span& span);
+std::vector<double> widen(const Coded& tensor, int batch, int head, const Span& span);
+
+/// Scales and rounds a result, and keeps its largest magnitude, which making one clears.
+class Encoder {
+ public:
+  /// For element `place` of each of these.
+  Encoder(const std::optional<Tensor>& scales, const std::optional<Tensor>& amax, int place);
+
+  /// Any thread may call these.
+  void measure(double value) const;
+  void store(double value, DType type, void* address) const;
+
+ private:
+  double scale_;
+  std::optional<Tensor> amax_;
+};
 
 double dot_product(const double* a, const double* b, std::int64_t length);
 

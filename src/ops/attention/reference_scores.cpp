@@ -27,13 +27,38 @@ Span span_of(const Lengths& side, int batch) {
   return span;
 }
 
-std::vector<double> widen(const Tensor& tensor, int batch, int head, const Span& span) {
-  const std::int64_t channels = tensor.size(3);
-  std::vector<double> matrix(span.length * channels);
+std::vector<double> widen(const Coded& tensor, int batch, int head, const Span& span) {
+  const device::CodedView view = tensor.view();
+  const auto element = [](const Tensor& x, std::int64_t offset) {
+    return load_element(x.dtype(), static_cast<const std::byte*>(x.data()) + offset * size_of(x.dtype()));
+  };
+  if (tensor.codes.size(0) == 1) batch = 0;
+  std::vector<double> matrix(span.length * view.channels);
   for (std::int64_t i = 0; i < std::ssize(matrix); ++i) {
-    matrix[i] = get(tensor, batch, span.start + i / channels, head, i % channels);
+    const auto position = static_cast<int>(span.start + i / view.channels),
+               channel = static_cast<int>(i % view.channels);
+    matrix[i] = element(tensor.codes, view.code_offset(batch, position, head, channel));
+    if (tensor.scales) matrix[i] *= element(*tensor.scales, view.scale_offset(batch, position, head, channel));
   }
   return matrix;
+}
+
+Encoder::Encoder(const std::optional<Tensor>& scales, const std::optional<Tensor>& amax, int place)
+    : scale_(scales ? get(*scales, place) : 1) {
+  if (!amax) return;
+  amax_ = amax->select(0, place);
+  put(0, *amax_);
+}
+
+void Encoder::measure(double value) const {
+  if (!amax_) return;
+#pragma omp critical(warploom_amax)
+  if (std::abs(value) > get(*amax_) || std::isnan(value)) put(std::abs(value), *amax_);
+}
+
+void Encoder::store(double value, DType type, void* address) const {
+  measure(value);
+  store_element(type, address, type == i8 ? std::nearbyint(value / scale_) : value / scale_);
 }
 
 double dot_product(const double* a, const double* b, std::int64_t length) {

@@ -56,7 +56,12 @@ Rule::Rule(const Expr& formula, Expr::Type type) {
   // The code has the types, and the text has the numbers in full.
   const std::string key = hash_hex(ExprProgram(body).device_function(name) + body.to_string());
   static auto& formulas = *new OnceMap<std::string, Formula>;
-  formula_ = &formulas.get(key, [&] { return Formula{body, key, static_cast<int>(tensors_.size())}; });
+  formula_ = &formulas.get(key, [&] {
+    return Formula{body,
+                   key,
+                   static_cast<int>(tensors_.size()),
+                   {reads(body, {"batch"}), reads(body, {"head"}), reads(body, {"query"})}};
+  });
 }
 
 void Rule::rebind(std::span<const Tensor> tensors) {
@@ -72,7 +77,5 @@ void Rule::rebind(std::span<const Tensor> tensors) {
 }
 
 const std::string& Rule::key() const { return formula_->key; }
-
-bool Rule::Formula::reads(std::string_view variable) const { return warploom::reads(body, {variable}); }
 
 }  // namespace warploom

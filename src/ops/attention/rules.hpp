@@ -12,8 +12,7 @@ struct Rule::Formula {
   Expr body;  ///< Its lookups hold only the place, type and rank of their tensor.
   std::string key;
   int tables;
-
-  bool reads(std::string_view variable) const;
+  std::array<bool, 3> reads;  ///< The batch, the head and the query.
 };
 
 namespace attention_ops {

@@ -21,6 +21,26 @@ WL_DEVICE int first_wanted_key(const ForwardArguments& args, const Work& work) {
   return Config::kHasLeftWindow ? visible_keys(args, work.sequence, work.first_row).begin : 0;
 }
 
+/// For kernels that go through the rows alone: gives the first row of block `number`, and its sequence, which has no
+/// rows if the block is spare. Without a queue, all sequences are like `even`.
+template <bool kRagged>
+WL_DEVICE int find_rows(const WorkQueue* queue, const Sequence& even, int number, int block_rows, Sequence& sequence) {
+  if constexpr (kRagged) {
+    sequence =
+        number < queue->blocks ? reinterpret_cast<const Sequence*>(queue + 1)[number] : Sequence{.first_block = number};
+    return (number - sequence.first_block) * block_rows;
+  }
+  const int blocks = divide_up(even.rows, block_rows);
+  sequence = even;
+  sequence.batch = number / blocks;
+  return number % blocks * block_rows;
+}
+
+/// The rows around packed sequences count as entry 0.
+WL_DEVICE float head_scale(const Strided& scales, const Sequence& sequence, int head) {
+  return scales.data == nullptr ? 1 : __ldg(address_of<float>(scales, sequence.batch, head, 0));
+}
+
 /// How many of V's channels the slice from `first_channel` has, or more.
 template <class Config>
 WL_DEVICE int slice_width(int first_channel) {

@@ -78,7 +78,7 @@ device::NewTokens check_new_tokens(const Checker& check, const KVCache& cache, c
     shape[like.rank() - 2] = spec.kv_heads;
     shape[like.rank() - 1] = channels;
     check.input(name, tensor, {spec.dtype}, shape);
-    return device::TokenRows{by_position(with_batch_axis(tensor, 4)), {}, spec.kv_heads};
+    return device::TokenRows{by_position(with_rank(tensor, 4)), {}, spec.kv_heads};
   };
   if (v.has_value() == spec.values_in_keys) {
     check.refuse("v is {}", v ? "given, but this cache stores values in its keys; expected k alone"

@@ -26,8 +26,8 @@ class RopeOperation final : public SingleKernelOperation {
     const CheckedRope checked(check, rope, x, sequences);
     traits_ = {checked.shape, static_cast<std::uint16_t>(x.size(-1)), static_cast<std::uint16_t>(x.dtype())};
     arguments_ = {token_batch(x, sequences, options.cu_seqlens, options.starts),
-                  {by_position(with_batch_axis(x, 4)), {}, static_cast<int>(x.size(-2))},
-                  by_position(with_batch_axis(out, 4)),
+                  {by_position(with_rank(x, 4)), {}, static_cast<int>(x.size(-2))},
+                  by_position(with_rank(out, 4)),
                   checked.arguments};
     traits_.shape.strided = x.stride(-1) != 1 || !has_aligned_rows(out, 2 * size_of(out.dtype()));
     arguments_.rope.backward = options.backward ? 1 : 0;

@@ -14,15 +14,21 @@ BackwardCall::BackwardCall(const Scenario& scenario) : AttentionCall(scenario) {
   const auto seed = [&](const Dims& at) {
     std::int64_t row = 0;
     for (int axis = 0; axis + 1 < q.rank(); ++axis) row = row * q.size(axis) + at[axis];
-    return std::isnan(queries[row * q.size(-1)]) ? NAN : random.normal();
+    return std::isnan(queries[row * q.size(-1)]) ? NAN : random.normal() * code_spread(q.dtype());
   };
-  buffers.emplace("seed", Buffer(q.dtype(), tensor("out").shape(), seed, {.padding = scenario.output_layout.padding}));
+  if (scenario.has_codes()) add_scales("seed_scales", scenario.scales[0], q.dtype(), random);
+  if (size_of(scenario.out_type()) == 1)
+    buffers.emplace("result_scales",
+                    Buffer(f32, {3}, [](const Dims& at) { return 0.02 + 0.005 * static_cast<double>(at[0]); }));
+  if (scenario.amax) gradients_.emplace("amax", Buffer(f32, {4}, {}, {.offset = 3}));
+  buffers.emplace("seed", Buffer(q.dtype() == e4m3 ? e5m2 : q.dtype(), tensor("out").shape(), seed,
+                                 {.padding = scenario.output_layout.padding}));
   if (scenario.statistics) buffers.emplace("lse_seed", Buffer(f32, statistics, normal));
   buffers.try_emplace("lse", f32, statistics);
   for (const char* name : {"q", "k", "v", "bias", "alibi_slopes", "sinks"}) {
     if (buffers.contains(name))
-      gradients_.emplace(name, Buffer(tensor(name).dtype(), tensor(name).shape(), {},
-                                      name[1] == 0 ? scenario.output_layout : Layout{.offset = 3}));
+      gradients_.emplace(name, Buffer(name[1] == 0 ? scenario.out_type() : tensor(name).dtype(), tensor(name).shape(),
+                                      {}, name[1] == 0 ? scenario.output_layout : Layout{.offset = 3}));
   }
   const AttentionOptions all = options(Side::device);
   for (int i = 0; all.score_mod && i < std::ssize(all.score_mod->tensors()); ++i) {
@@ -41,8 +47,13 @@ void BackwardCall::run_backward(Side side, const std::string& engine) {
                                gradient("bias"), gradient("alibi_slopes"), gradient("sinks")};
   for (int i = 0; all.score_mod && i < std::ssize(all.score_mod->tensors()); ++i)
     gradients.looked_up.push_back(gradient(std::to_string(i)));
-  const AttentionSeeds seeds(tensor("seed", side),
-                             scenario.statistics ? std::optional(tensor("lse_seed", side)) : std::nullopt);
+  const auto if_there = [&](const char* name) {
+    return buffers.contains(name) ? std::optional(tensor(name, side)) : std::nullopt;
+  };
+  gradients.scales = if_there("result_scales");
+  gradients.amax = gradient("amax");
+  AttentionSeeds seeds(tensor("seed", side), if_there("lse_seed"));
+  seeds.out_scales = if_there("seed_scales");
   const Tensor out = tensor("out", side), q = tensor("q", side), k = tensor("k", side), v = tensor("v", side);
   if (engine.empty()) return attention_backward(gradients, seeds, out, q, k, v, all);
   // A problem this small would take two passes unasked. Other scenarios cover those.
@@ -68,9 +79,13 @@ testing::AssertionResult BackwardCall::gradients_match() {
   const std::vector<double> out = result();
   auto next = out.begin();
   buffers.insert_or_assign(
-      "out", Buffer(scenario.dtype, tensor("out").shape(), [&](const Dims& /*index*/) { return *next++; }));
+      "out", Buffer(scenario.out_type(), tensor("out").shape(), [&](const Dims& /*index*/) { return *next++; }));
   run_backward(Side::exact, "");
-  const double tolerance = scenario.dtype == bf16 ? 0x1p-7 : scenario.dtype == f16 ? 0x1p-10 : 2e-5;
+  // No weight is rounded to 8 bits here, but codes times their scales are rounded to bfloat16.
+  const double of_sums = scenario.has_codes()     ? 0x1p-5
+                         : scenario.dtype == bf16 ? 0x1p-7
+                         : scenario.dtype == f16  ? 0x1p-10
+                                                  : 2e-5;
   for (auto& [name, buffer] : gradients_) {
     std::vector<double> got = buffer.values(Side::device);
     const std::vector<double> want = buffer.values(Side::exact);
@@ -78,7 +93,13 @@ testing::AssertionResult BackwardCall::gradients_match() {
     const std::int64_t width = view.rank() == 0 ? 1 : view.size(-1);
     // A row's gradient cancels to zero if it has one key, but only to within rounding on a GPU.
     for (std::size_t i = 0; i < got.size(); ++i) got[i] = want[i] == 0 && std::abs(got[i]) < 1e-4 ? 0 : got[i];
-    testing::AssertionResult result = rows_match(got, want, std::max<std::int64_t>(width, 1), tolerance, 1);
+    const bool is_code = size_of(view.dtype()) == 1;
+    const double tolerance = of_sums + (view.dtype() == e5m2 ? 0x1p-3 : is_code ? 0x1p-4 : 0);
+    testing::AssertionResult result =
+        rows_match(got, want, name == "amax" ? 1 : std::max<std::int64_t>(width, 1), tolerance,
+                   name == "amax" ? 0
+                   : is_code      ? 50
+                                  : 1);
     if (result) result = buffer.guards_intact();
     if (!result) return result << " (in the gradient of " << name << ")";
   }

@@ -16,7 +16,7 @@ std::vector<Scenario::Table> learned_tables(int keys) {
   return {{bf16, {2, 41}}, {f32, {}}, {boolean, {keys}, [](const Dims& at) { return at[0] / 128 == 1 ? 0 : 1; }}};
 }
 
-RandomScenarios::RandomScenarios(int seed) : random_(seed) {
+RandomScenarios::RandomScenarios(int seed, bool eight_bits) : random_(seed) {
   scenario_ = {.dtype = random_.pick({bf16, bf16, f16, f16, f32}),
                .channels = 8 * random_.pick({2, 5, 8, 10, 16, 20, 32}),
                .value_channels = random_.chance(0.3) ? 8 * random_.between(2, 36) : 0,
@@ -30,6 +30,12 @@ RandomScenarios::RandomScenarios(int seed) : random_(seed) {
   engine = random_.chance(0.25) ? "portable" : "";
   scenario_.options.dropout = random_.chance(0.25) ? 0.2 : 0;
   scenario_.options.deterministic = random_.chance(0.3);
+  if (eight_bits) {
+    scenario_.dtype = random_.pick({i8, e4m3, e4m3, e5m2});
+    scenario_.channels = 16 * random_.pick({2, 4, 5, 8, 8, 12, 16});
+    if (random_.chance(0.5)) scenario_.result_type = scenario_.dtype;
+    scenario_.amax = random_.chance(0.5);
+  }
   if (!random_.chance(0.25)) return;
   scenario_.rules = learned_rules;
   scenario_.tables = learned_tables(500);
@@ -47,6 +53,10 @@ const Scenario& RandomScenarios::next() {
   s.options.alignment = random_.pick({Alignment::bottom_right, Alignment::top_left});
   s.input_layout = {random_.chance(0.5) ? std::vector{0, 2, 1, 3} : std::vector<int>{}, 8 * random_.between(0, 2),
                     8 * random_.between(0, 2)};
+  if (s.has_codes()) {
+    s.input_layout.padding *= 2, s.input_layout.offset *= 2;
+    s.scales = {Dims{s.heads, 1}, Dims{s.key_heads, 1}, Dims{}};
+  }
   s.score_layout = {.padding = random_.between(0, 1), .offset = random_.between(0, 2)};
   if (window_) s.options.window = {random_.between(0, 200), random_.between(0, 200)};
   if (softcap_) s.options.softcap = random_.between(1, 60);

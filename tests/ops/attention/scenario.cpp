@@ -5,6 +5,17 @@
 
 namespace warploom::test {
 
+double Scenario::coarseness() const {
+  const DType inner = options.quantize.value_or(dtype), out = out_type();
+  const double inside = size_of(inner) > 1 ? 0 : (inner == i8 ? 0x1p-5 : 0x1p-4) * (options.quantize ? 3 : 1);
+  return inside + (out == e5m2 ? 0x1p-3 : size_of(out) == 1 ? 0x1p-4 : 0);
+}
+
+void AttentionCall::add_scales(const char* name, const Dims& shape, DType codes, Random& random) {
+  const auto scale = [&](const Dims& /*index*/) { return random.between(50, 125) / (100 * code_spread(codes)); };
+  buffers.emplace(name, Buffer(scenario.scale_type, shape, scale));
+}
+
 AttentionCall::AttentionCall(const Scenario& scenario) : scenario(scenario) {
   const Scenario& s = scenario;
   Random random(s.seed);
@@ -20,12 +31,12 @@ AttentionCall::AttentionCall(const Scenario& scenario) : scenario(scenario) {
     const int total = std::accumulate(lengths.begin(), lengths.end(), 0);
     const Buffer::Filler poisoned = [&](const Dims& index) {
       const bool real = lengths.empty() || (packed ? index[0] < total : index[1] < lengths[index[0]]);
-      return real ? values(index) : NAN;
+      return real ? values(index) * code_spread(s.dtype) : NAN;
     };
     if (packed) layout.order.clear();
     const Dims shape = packed ? Dims{total + s.spare_tokens, heads, channels}
                               : Dims{s.batch, is_key ? s.keys : s.queries, heads, channels};
-    buffers.emplace(name, Buffer(s.dtype, shape, values ? poisoned : values, layout));
+    buffers.emplace(name, values ? Buffer(s.dtype, shape, poisoned, layout) : Buffer(s.out_type(), shape, {}, layout));
     return shape;
   };
   const Dims q = add("q", false, s.heads, s.channels, s.q_values ? s.q_values : normal, s.input_layout);
@@ -35,10 +46,19 @@ AttentionCall::AttentionCall(const Scenario& scenario) : scenario(scenario) {
   add_side("q_lengths", "cu_seqlens_q", s.query_lengths, s.packed_queries);
   add_side("kv_lengths", "cu_seqlens_k", s.key_lengths, s.packed_keys);
 
+  for (int i = 0; const char* name : {"q_scales", "k_scales", "v_scales"}) {
+    if (s.has_codes()) add_scales(name, s.scales[i++], s.dtype, random);
+  }
+  if (size_of(s.out_type()) == 1)
+    buffers.emplace("out_scale", Buffer(f32, {}, [](const Dims& /*index*/) { return 0.021; }));
+  if (s.amax) buffers.emplace("amax", Buffer(f32, {2}, {}, {.offset = 3}));
+
   const Buffer::Filler mostly_true = [&](const Dims& /*index*/) { return random.chance(0.7) ? 1 : 0; };
   if (s.bias)
-    buffers.emplace("bias", Buffer(s.float32_bias ? f32 : s.dtype, *s.bias, s.bias_values ? s.bias_values : normal,
-                                   s.score_layout));
+    buffers.emplace("bias", Buffer(s.float32_bias  ? f32
+                                   : s.has_codes() ? bf16
+                                                   : s.dtype,
+                                   *s.bias, s.bias_values ? s.bias_values : normal, s.score_layout));
   if (s.mask)
     buffers.emplace("mask", Buffer(boolean, *s.mask, s.mask_values ? s.mask_values : mostly_true, s.score_layout));
   if (s.dropout_mask) {
@@ -87,6 +107,11 @@ AttentionOptions AttentionCall::options(Side side) {
                                                                                   {"kv_lengths", &all.kv_lengths},
                                                                                   {"cu_seqlens_q", &all.cu_seqlens_q},
                                                                                   {"cu_seqlens_k", &all.cu_seqlens_k},
+                                                                                  {"q_scales", &all.q_scales},
+                                                                                  {"k_scales", &all.k_scales},
+                                                                                  {"v_scales", &all.v_scales},
+                                                                                  {"out_scale", &all.out_scale},
+                                                                                  {"amax", &all.amax},
                                                                                   {"lse", &all.lse},
                                                                                   {"row_max", &all.row_max},
                                                                                   {"row_sum", &all.row_sum}}) {
@@ -113,13 +138,20 @@ testing::AssertionResult AttentionCall::matches_reference() {
   const Side exact = Side::exact;
   attention(tensor("out", exact), tensor("q", exact), tensor("k", exact), tensor("v", exact), options(exact));
   // Two units in the last place for the 16-bit types: the weights are rounded, and then the result.
-  const double tolerance = scenario.dtype == bf16 ? 0x1p-7 : scenario.dtype == f16 ? 0x1p-10 : 1e-5;
-  for (const std::string name : {"out", "lse", "row_max", "row_sum"}) {
+  const double coarseness = scenario.coarseness(), tolerance = (scenario.dtype == bf16  ? 0x1p-7
+                                                                : scenario.dtype == f16 ? 0x1p-10
+                                                                                        : 1e-5) +
+                                                               coarseness;
+  // Codes that are widened to bfloat16 are rounded once more.
+  const double of_statistics = scenario.options.quantize ? 2 * coarseness : scenario.has_codes() ? 0x1p-5 : 2e-4;
+  for (const std::string name : {"out", "lse", "row_max", "row_sum", "amax"}) {
     if (!buffers.contains(name)) continue;
     Buffer& buffer = buffers.at(name);
     const std::vector<double> got = buffer.values(Side::device), want = buffer.values(exact);
-    auto result = name == "out" ? rows_match(got, want, tensor("out").size(-1), tolerance, 0.5)
-                                : rows_match(got, want, 1, 2e-4, 1);
+    auto result = name == "out"    ? rows_match(got, want, tensor("out").size(-1), tolerance,
+                                             buffers.contains("out_scale") ? 50 : 0.5)
+                  : name == "amax" ? rows_match(got, want, 1, tolerance, 0)
+                                   : rows_match(got, want, 1, of_statistics, 1);
     if (result) result = buffer.guards_intact();
     if (!result) return result << " (in " << name << ")";
   }

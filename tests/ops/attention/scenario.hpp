@@ -13,6 +13,12 @@ struct Scenario {
   std::optional<Dims> bias{}, mask{};
   bool float32_bias = false, alibi = false, sinks = false, statistics = false;
 
+  /// For int8 or FP8: the scales' shapes, for q and the output's gradient, k and v. They make values about normal.
+  std::array<Dims, 3> scales{};
+  DType scale_type = f32;
+  std::optional<DType> result_type{};  ///< Of the output and the gradients. An 8-bit one has a scale.
+  bool amax = false;
+
   std::optional<Dims> dropout_mask{}, block_mask{};
   /// Sets the rules in the options. It may look up the tensors of `tables`, which are given to it in order.
   std::function<void(AttentionOptions&, std::span<const Tensor>)> rules{};
@@ -31,7 +37,15 @@ struct Scenario {
   Layout input_layout{}, output_layout{.offset = 64}, score_layout{};
   Buffer::Filler q_values{}, k_values{}, bias_values{}, mask_values{};
   unsigned seed = 0;
+
+  bool has_codes() const { return size_of(dtype) == 1; }
+  DType out_type() const { return result_type.value_or(has_codes() ? bf16 : dtype); }
+  /// What 8-bit arithmetic adds to the relative error of a row.
+  double coarseness() const;
 };
+
+/// How large the codes of normal values are made.
+inline double code_spread(DType type) { return type == i8 ? 32 : size_of(type) == 1 ? 4 : 1; }
 
 /// A scenario's tensors, on the GPU and in float64.
 class AttentionCall {
@@ -54,6 +68,9 @@ class AttentionCall {
 
   std::vector<Buffer> tables;
 
+ protected:
+  void add_scales(const char* name, const Dims& shape, DType codes, Random& random);
+
  private:
   void add_side(const char* lengths_name, const char* offsets_name, const std::vector<int>& lengths, bool packed);
 };
@@ -67,7 +84,7 @@ std::vector<Scenario::Table> learned_tables(int keys);
 /// One set of options, which is few kernels, and many shapes for it.
 class RandomScenarios {
  public:
-  explicit RandomScenarios(int seed);
+  explicit RandomScenarios(int seed, bool eight_bits = false);
   const Scenario& next();
 
   std::string engine;

@@ -53,6 +53,9 @@ struct Grouped {
 struct PassArguments {
   ForwardArguments scores;  ///< Transposed if the pass owns keys. Its `heads` counts tiles, of `heads_per_tile` each.
   Grouped owned[2], streamed[2], results[2];  // NOLINT(modernize-avoid-c-arrays)
+  Grouped scales[4];      // NOLINT(modernize-avoid-c-arrays): of the codes of Q, K, V and the output's gradient.
+  Encoding encodings[2];  // NOLINT(modernize-avoid-c-arrays): of the results.
+  u32* dots_amax;         ///< Of the dot products' gradients.
   QuerySlots slots;
   int heads_per_tile;
   float factor;             ///< What is left of the derivative of a score by its dot product.
@@ -61,8 +64,13 @@ struct PassArguments {
   u32* largest_terms;
 };
 
+/// With FP8 inputs, the dot products and the flows come from codes, and the sums from values.
+struct TileMaps {
+  TensorMap values, codes;
+};
+
 struct HopperPassArguments {
-  TensorMap owned_maps[2], streamed_maps[2];  // NOLINT(modernize-avoid-c-arrays)
+  TileMaps owned_maps[2], streamed_maps[2];  // NOLINT(modernize-avoid-c-arrays)
   StagedScores staged;
   PassArguments pass;
   int owned_batched, streamed_batched;  ///< Zero if packed.
@@ -72,6 +80,7 @@ struct HopperPassArguments {
 struct QueryArguments {
   ForwardArguments scores;
   Strided seed, lse_seed, gradient;
+  Encoding encoding;  ///< Of the gradient.
   QuerySlots slots;
   float factor;
   float* sink_parts;  ///< One for each block.
@@ -84,9 +93,10 @@ struct SumArguments {
   Table out, parts;
   i64 term_stride;
   int terms;
-  int out_bits;             ///< Of its significand: 8, 11 or 24.
+  int out_bits;             ///< Of its significand: 3 or 4 for FP8, 7 for int8, 8, 11 or 24.
   const u32* largest_term;  ///< If not null, the parts are integers.
   int headroom;
+  Encoding encoding;
 };
 
 }  // namespace warploom::device

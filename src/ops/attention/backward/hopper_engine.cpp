@@ -15,6 +15,7 @@ class HopperBackwardLauncher final : public BackwardLauncher {
     const bool may_sum = !traits.deterministic && traits.targets == 0 && traits.forward.key_channels <= 128 &&
                          traits.forward.value_channels <= 128;
     choose_passes(kWidest, may_sum && knobs.choose("one_pass", is_long ? 1 : 0, 0, 1) != 0);
+    if (traits.has_groups) heads_per_tile_ = knobs.choose("heads_per_tile", 0, 0, 64);
     for (Pass& pass : passes_) {
       const std::string name = !pass.tile.transposed ? "q_" : pass.makes_first ? "k_" : "v_";
       Rings& rings = rings_.emplace_back();
@@ -58,19 +59,26 @@ class HopperBackwardLauncher final : public BackwardLauncher {
   }
 
   int shared_bytes(const Pass& pass, const Rings& rings) const {
-    const int first = 2 * round_up(pass.first_depth(traits_.forward), 64),
-              second = 2 * round_up(pass.second_depth(traits_.forward), 64);
+    const auto row = [&](int depth, bool is_summed) {
+      return round_up(depth, 64) * (!traits_.multiplies_codes ? 2 : is_summed ? 3 : 1);
+    };
+    const auto first = [&](bool is_summed) { return row(pass.first_depth(traits_.forward), is_summed); };
+    const auto second = [&](bool is_summed) { return row(pass.second_depth(traits_.forward), is_summed); };
     const int statistics =
         pass.tile.transposed ? rings.first * pass.tile.keys * (leaves_factor_out(traits_.forward) ? 8 : 12) : 0;
-    return rings.owned * kRows * (first + (pass.makes_first ? second : 0)) +
-           pass.tile.keys * (rings.first * first + rings.second * second) +
+    return rings.owned * kRows * (first(pass.sums_queries) + (pass.makes_first ? second(false) : 0)) +
+           pass.tile.keys * (rings.first * first(true) + rings.second * second(pass.makes_second)) +
            (pass.sums_queries ? 4 * kRows * pass.tile.keys + 32768 : 0) + rings.first * pass.tile.staged_bytes() +
            round_up(statistics + 640, 1024);
   }
 
   KernelSource source_of(std::size_t pass) const override {
     const Rings& rings = rings_[pass];
-    return pass_source("attention_backward_hopper", "ops/attention/backward/hopper_kernel.cuh", passes_[pass])
+    KernelSource source =
+        pass_source("attention_backward_hopper", "ops/attention/backward/hopper_kernel.cuh", passes_[pass]);
+    if (traits_.multiplies_codes) source.include("device/ptx/wgmma_shared.cuh");
+    return source.type("Code", traits_.multiplies_codes ? traits_.code_type : u8)
+        .type("SeedCode", traits_.multiplies_codes ? traits_.seed_type : u8)
         .constant("kStages", rings.first)
         .constant("kSecondStages", rings.second)
         .constant("kOwnedStages", rings.owned)
@@ -83,13 +91,18 @@ class HopperBackwardLauncher final : public BackwardLauncher {
     const Pass& pass = passes_[number];
     const Problem& p = problem.forward;
     const bool owns_keys = pass.tile.transposed;
-    const auto map = [](const Tensor& tensor, int rows) {
-      return make_tensor_map(tensor.transpose(1, 2), {1, 1, rows, 64});
+    const std::array inputs{&p.q, &p.k, &p.v, &problem.seed};
+    const auto map = [&](int which, int rows) {
+      device::TileMaps maps{make_tensor_map(inputs[which]->transpose(1, 2), {1, 1, rows, 64})};
+      if (traits_.multiplies_codes) {
+        const Tensor& codes = problem.codes[which].codes;
+        maps.codes = make_tensor_map(codes.transpose(1, 2), {1, 1, rows, codes.size(3) <= 64 ? 64 : 128});
+      }
+      return maps;
     };
     const device::HopperPassArguments all{
-        .owned_maps = {map(owns_keys ? p.k : p.q, kRows), map(owns_keys ? p.v : problem.seed, kRows)},
-        .streamed_maps = {map(owns_keys ? p.q : p.k, pass.tile.keys),
-                          map(owns_keys ? problem.seed : p.v, pass.tile.keys)},
+        .owned_maps = {map(owns_keys ? 1 : 0, kRows), map(owns_keys ? 2 : 3, kRows)},
+        .streamed_maps = {map(owns_keys ? 0 : 1, pass.tile.keys), map(owns_keys ? 3 : 2, pass.tile.keys)},
         .staged = staged_scores(p, pass.tile),
         .pass = arguments,
         .owned_batched = (owns_keys ? p.keys : p.queries).packed ? 0 : 1,
@@ -107,7 +120,7 @@ class HopperBackwardEngine final : public Engine {
   std::string_view name() const override { return "hopper"; }
 
   std::optional<std::string> objection(const Operation& operation, const GpuInfo& gpu) const override {
-    const BackwardTraits& traits = as_backward(operation).traits;
+    const BackwardTraits traits = restaged(as_backward(operation).traits, false);
     if (gpu.architecture != 90) return "needs a Hopper GPU";
     if (size_of(traits.forward.element) != 2) return "needs float16 or bfloat16";
     if (std::max(traits.forward.key_channels, traits.forward.value_channels) > kWidest)
@@ -118,8 +131,12 @@ class HopperBackwardEngine final : public Engine {
   }
 
   std::unique_ptr<Launcher> configure(const Operation& operation, const GpuInfo& gpu, Knobs& knobs) const override {
-    return std::make_unique<HopperBackwardLauncher>(as_backward(operation).traits, operation.size_class(gpu) == kLong,
-                                                    gpu, knobs);
+    const BackwardTraits& traits = as_backward(operation).traits;
+    const bool codes =
+        traits.mappable_codes && std::max(traits.forward.key_channels, traits.forward.value_channels) <= 128;
+    auto passes = std::make_unique<HopperBackwardLauncher>(restaged(traits, codes), operation.size_class(gpu) == kLong,
+                                                           gpu, knobs);
+    return with_restaging(std::move(passes), traits, codes);
   }
 };
 

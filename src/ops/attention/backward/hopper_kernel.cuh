@@ -82,11 +82,11 @@ class PassConsumer {
     if constexpr (Layout::kStagesScores) strip_.read(shared_.staged.items[stage], 16 * warp_, step);
     if constexpr (Layout::kSecondStages > 1) second_cursor_.wait_until_full(shared_.second_pipeline);
     if constexpr (Strip::kStartsFlows) pin(flows);
-    start_multiply_transposed(dots, shared_.first[owned_cursor_.stage()], first, warp_ / 4 * 64);
+    start_multiply_transposed(dots, shared_.first[owned_cursor_.stage()].factor(), first.factor(), warp_ / 4 * 64);
     if constexpr (Layout::kSecondStages == 1) second_cursor_.wait_until_full(shared_.second_pipeline);
     if constexpr (kFirst)
-      start_multiply_transposed<Strip::kStartsFlows>(flows, shared_.second.items[owned_cursor_.stage()], second,
-                                                     warp_ / 4 * 64);
+      start_multiply_transposed<Strip::kStartsFlows>(flows, shared_.second.items[owned_cursor_.stage()].factor(),
+                                                     second.factor(), warp_ / 4 * 64);
     strip_.fetch(args_, step);
 
     // A lone stage has to be given back at once.
@@ -96,13 +96,13 @@ class PassConsumer {
     strip_.weigh(args_, step, statistics, dots, flows, [&](const Accumulator<kColumns>& given) {
       if constexpr (kSecond) weights.round_from(given);
     });
-    if constexpr (kSecond) start_multiply(owned_.second, weights, second, true);
+    if constexpr (kSecond) start_multiply(owned_.second, weights, second.values(), true);
     if constexpr (kFirst) {
       if constexpr (!kFlowsFirst) take_flows<kSecond ? 1 : 0>(flows, is_last);
       strip_.differentiate(statistics, dots, flows);
       gradients.round_from(dots);
       if constexpr (kSums) share(gradients);
-      start_multiply(owned_.first, gradients, first, true);
+      start_multiply(owned_.first, gradients, first.values(), true);
       if constexpr (kSums) start_sums();
       finish_products<kSums ? 1 : 0>(owned_.first, gradients);
     } else {
@@ -147,7 +147,7 @@ class PassConsumer {
     constexpr int kKeys = kSplitsChannels || kSplitsQueries ? Layout::kRows : 64;
     const int first_key = kKeys == 64 ? warp_ / 4 * 64 : 0;
     const TileDescriptor gradients(shared_.gradients.items[gradient_cursor_.stage()]);
-    const TileDescriptor keys(shared_.first[owned_cursor_.stage()]);
+    const TileDescriptor keys(shared_.first[owned_cursor_.stage()].values());
     shared_.gradients_full[gradient_cursor_.stage()].wait(gradient_cursor_.lap_parity());
     gradient_cursor_.advance();
     ptx::fence_products();
@@ -195,8 +195,8 @@ extern "C" __global__ void __launch_bounds__(PassLayout<Config>::kThreads, 1)
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     WL_UNROLL for (int i = 0; i < 2; ++i) {
-      ptx::prefetch_map(args.owned_maps[i]);
-      ptx::prefetch_map(args.streamed_maps[i]);
+      ptx::prefetch_map(Config::kMultipliesCodes ? args.owned_maps[i].codes : args.owned_maps[i].values);
+      ptx::prefetch_map(Config::kMultipliesCodes ? args.streamed_maps[i].codes : args.streamed_maps[i].values);
       shared.gradients_full[i].init(Layout::kWarps);
     }
     shared.work_pipeline.init(Layout::kWarps);

@@ -8,9 +8,40 @@
 
 namespace warploom::device {
 
+/// Rows of one input. Of FP8 it has the codes, and only if it is `kSummed` the values too.
+template <class Config, class Code, int kRowCount, int kDepth, bool kSummed>
+class alignas(1024) PassTile {
+  static constexpr bool kHasCodes = Config::kMultipliesCodes, kHasValues = kSummed || !kHasCodes;
+  using Values = SwizzledTile<typename Config::Element, kRowCount, kDepth>;
+  using Codes = SwizzledTile<Code, kRowCount, round_up(kDepth, 32), kDepth <= 64 ? 64 : 128>;
+  static constexpr int kValueBytes = kHasValues ? sizeof(Values) : 0;
+
+ public:
+  static constexpr int kRows = kRowCount;
+
+  WL_DEVICE const Values& values() const { return *reinterpret_cast<const Values*>(bytes_); }
+
+  /// For the dot products or the flows.
+  WL_DEVICE const auto& factor() const {
+    return *reinterpret_cast<const Choose<kHasCodes, Codes, Values>*>(bytes_ + (kHasCodes ? kValueBytes : 0));
+  }
+
+  template <class Visit>
+  WL_DEVICE void for_each_part(const TileMaps& maps, const Visit& visit) {
+    if constexpr (kHasCodes) visit(*reinterpret_cast<Codes*>(bytes_ + kValueBytes), maps.codes);
+    if constexpr (kHasValues) visit(*reinterpret_cast<Values*>(bytes_), maps.values);
+  }
+
+ private:
+  // NVRTC 13.0 misplaces what follows a struct that starts with an empty `OptionalArray`.
+  u8 bytes_[kValueBytes + (kHasCodes ? sizeof(Codes) : 0)];
+};
+
 template <class Config>
 struct PassLayout {
   using T = typename Config::Element;
+  using Code = typename Config::Code;
+  using SeedCode = typename Config::SeedCode;
   static constexpr int kRows = 128, kColumns = Config::kBlockKeys, kWarps = kRows / 16, kThreads = 3 * kWarpgroupSize;
   static constexpr int kStages = Config::kStages, kSecondStages = Config::kSecondStages,
                        kOwnedStages = Config::kOwnedStages;
@@ -19,11 +50,13 @@ struct PassLayout {
   static constexpr bool kStagesScores = Config::kStaged != kStagedNothing;
 
   struct Shared {
-    SwizzledTile<T, kRows, Config::kFirstDepth> first[kOwnedStages];
-    SwizzledTile<T, kColumns, Config::kFirstDepth> streamed_first[kStages];
-    SwizzledTile<T, kColumns, Config::kSecondDepth> streamed_second[kSecondStages];
-    [[no_unique_address]] OptionalArray<SwizzledTile<T, kRows, Config::kSecondDepth>,
-                                        Config::kMakesFirst ? kOwnedStages : 0>
+    PassTile<Config, Code, kRows, Config::kFirstDepth, Config::kSumsQueries> first[kOwnedStages];
+    PassTile<Config, Code, kColumns, Config::kFirstDepth, true> streamed_first[kStages];
+    PassTile<Config, Choose<Config::kTransposed, SeedCode, Code>, kColumns, Config::kSecondDepth, Config::kMakesSecond>
+        streamed_second[kSecondStages];
+    [[no_unique_address]] OptionalArray<
+        PassTile<Config, Choose<Config::kTransposed, Code, SeedCode>, kRows, Config::kSecondDepth, false>,
+        Config::kMakesFirst ? kOwnedStages : 0>
         second;
     [[no_unique_address]] OptionalArray<StagedTile<Config, kRows>, kStagesScores ? kStages : 0> staged;
     /// The gradients of the dot products, for the queries' sums, which each need all of the tile's keys.
@@ -95,8 +128,12 @@ class PassProducer {
   WL_DEVICE void prefetch_owned(const Work& work) const {
     WL_NO_UNROLL for (int which = 0; which < (Config::kMakesFirst ? 2 : 1); ++which) {
       ptx::BoxOrigin at = owned_origin(work, which);
+      if constexpr (Config::kMultipliesCodes) {
+        ptx::prefetch_box(maps_.owned_maps[which].codes, at);
+        if (which == 1 || !Config::kSumsQueries) continue;
+      }
       WL_NO_UNROLL for (; at.column < (which == 0 ? Config::kKeyChannels : Config::kValueChannels); at.column += 64)
-          ptx::prefetch_box(maps_.owned_maps[which], at);
+          ptx::prefetch_box(maps_.owned_maps[which].values, at);
     }
   }
 
@@ -137,13 +174,18 @@ class PassProducer {
 
   /// What lies past a sequence's `rows` may be NaN, which a weight of zero would not remove.
   template <class Tile>
-  WL_DEVICE void load(Tile& tile, const TensorMap& map, ptx::BoxOrigin at, int rows, ptx::Barrier& full) {
+  WL_DEVICE void load(Tile& tile, const TileMaps& maps, ptx::BoxOrigin at, int rows, ptx::Barrier& full) {
     const bool ragged = Config::kRagged && rows < Tile::kRows;
-    if (ptx::elect_one()) start_tile_load(tile, map, at, ragged ? shared_.ragged_tile : full);
+    if (ptx::elect_one()) {
+      ptx::Barrier& done = ragged ? shared_.ragged_tile : full;
+      done.arrive_expecting(sizeof tile);
+      tile.for_each_part(maps, [&](auto& part, const TensorMap& map) { load_boxes(part, map, at, done, 1); });
+    }
     if (!ragged) return;
     shared_.ragged_tile.wait(ragged_cursor_.lap_parity());
     ragged_cursor_.advance();
-    tile.fill_rows(max(rows, 0), Tile::kRows, 0);
+    tile.for_each_part(maps,
+                       [&](auto& part, const TensorMap& /*map*/) { part.fill_rows(max(rows, 0), Tile::kRows, 0); });
     ptx::fence_for_async_readers();
     __syncwarp();
     if (ptx::elect_one()) full.arrive();

@@ -18,14 +18,8 @@ using device::kSlotBlock;
 
 constexpr int kQueryThreads = 2 * kSlotBlock;
 
-/// The same scores with the keys as rows. Its `q`, `k` and `v` stay as they were.
-Problem transposed(Problem problem) {
-  std::swap(problem.queries, problem.keys);
-  std::swap(problem.window_left, problem.window_right);
-  for (std::optional<Tensor>* tensor : {&problem.bias, &problem.mask, &problem.dropout_mask}) {
-    if (*tensor) *tensor = (*tensor)->transpose(2, 3);
-  }
-  return problem;
+int significand_bits(DType type) {
+  return type == f32 ? 24 : type == f16 ? 11 : type == bf16 ? 8 : type == i8 ? 7 : type == e4m3 ? 4 : 3;
 }
 
 }  // namespace
@@ -89,6 +83,7 @@ class BackwardLauncher::Call {
         .seed = by_position(problem_.seed),
         .lse_seed = by_head(problem_.lse_seed),
         .gradient = by_position(problem_.q),
+        .encoding = encoding(0),
         .slots = slots_,
         .factor = factor_,
         .sink_parts = sink_parts_,
@@ -119,6 +114,7 @@ class BackwardLauncher::Call {
   }
 
   const Problem& side_of(const Pass& pass) const { return pass.tile.transposed ? by_keys_ : p_; }
+  device::Encoding encoding(int which) const { return encoding_of(problem_.scales, problem_.amax, which); }
   bool sums_queries() const { return launcher_.passes_[0].sums_queries; }
   int query_blocks() const { return static_cast<int>(tile_count(p_, kQueryTile)); }
   bool is_summed(int target) const {
@@ -148,7 +144,7 @@ class BackwardLauncher::Call {
     for (int heads = std::min(group / 2, 64); heads > 0 && !p_.traits.batch_invariant; --heads) {
       if (group % heads == 0 && time_with(heads) < time_with(heads_per_tile_)) heads_per_tile_ = heads;
     }
-
+    if (launcher_.heads_per_tile_ != 0) heads_per_tile_ = std::gcd(group, launcher_.heads_per_tile_);
     by_keys_.heads = p_.heads / heads_per_tile_;
   }
 
@@ -173,10 +169,16 @@ class BackwardLauncher::Call {
                                     .owned = {grouped(p_.q), grouped(problem_.seed)},
                                     .streamed = {grouped(p_.k), grouped(p_.v)},
                                     .results = {grouped(problem_.q)},
+                                    .encodings = {encoding(0)},
+                                    .dots_amax = encoding_of({}, problem_.amax, 3).amax,
                                     .slots = slots_,
                                     .heads_per_tile = 1,
                                     .factor = factor_,
                                     .largest_terms = largest_terms_};
+    for (int which = 0; problem_.traits.multiplies_codes && which < 4; ++which) {
+      const Coded& own = problem_.codes[which];
+      arguments.scales[which] = {own.scales ? by_position(*own.scales) : device::Strided{}, group_of(own.codes)};
+    }
     if (pass.tile.transposed) {
       std::swap(arguments.owned, arguments.streamed);
       std::swap(block_mask.row, block_mask.column);
@@ -189,6 +191,7 @@ class BackwardLauncher::Call {
       for (int which = 0; which < 2; ++which) {
         device::Grouped& result = arguments.results[which] =
             grouped(parts_[which].value_or(which == 0 ? problem_.k : problem_.v));
+        arguments.encodings[which] = encoding(1 + which);
         result.is_partial = parts_[which] ? 1 : 0;
         if (p_.keys.packed) result.view.batch = 0;
       }
@@ -208,7 +211,7 @@ class BackwardLauncher::Call {
     if (out.element_count() == 0) return;
     const Tensor rows = with_rank(out, 4);
     arguments.out = as_table(rows);
-    arguments.out_bits = out.dtype() == f32 ? 24 : out.dtype() == f16 ? 11 : 8;
+    arguments.out_bits = significand_bits(out.dtype());
     helpers_[kSum].launch(
         warp_per_task(rows.element_count() / rows.size(3) * divide_up(rows.size(3), kSumRun), p_.device()), arguments,
         stream_);
@@ -230,7 +233,8 @@ class BackwardLauncher::Call {
       const Tensor& gradient = which == 0 ? problem_.k : problem_.v;
       device::SumArguments arguments{.parts = as_table(*parts_[which]),
                                      .term_stride = parts_[which]->stride(2),
-                                     .terms = static_cast<int>(by_keys_.heads / gradient.size(2))};
+                                     .terms = static_cast<int>(by_keys_.heads / gradient.size(2)),
+                                     .encoding = encoding(1 + which)};
       arguments.parts.strides[2] *= arguments.terms;
       sum(arguments, gradient);
     }

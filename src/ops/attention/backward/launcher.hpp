@@ -40,6 +40,8 @@ class BackwardLauncher : public Launcher {
   BackwardTraits traits_;
   GpuInfo gpu_;
   std::vector<Pass> passes_;
+  int heads_per_tile_ =
+      0;  ///< The most query heads whose gradients a tile of keys adds up. Zero decides at each launch.
 
  private:
   class Call;
@@ -52,5 +54,11 @@ class BackwardLauncher : public Launcher {
 
   std::pair<Expr, Expr> derivative_;
 };
+
+/// The traits that the passes meet. With `multiplies_codes` they take the dot products and the flows from FP8.
+BackwardTraits restaged(BackwardTraits traits, bool multiplies_codes);
+/// Puts before `passes`, which are for those traits, the kernels that widen inputs and clear the gradients' amax.
+std::unique_ptr<Launcher> with_restaging(std::unique_ptr<Launcher> passes, const BackwardTraits& traits,
+                                         bool multiplies_codes);
 
 }  // namespace warploom::attention_ops

@@ -60,7 +60,9 @@ class PortableBackwardEngine final : public Engine {
   }
 
   std::unique_ptr<Launcher> configure(const Operation& operation, const GpuInfo& gpu, Knobs& knobs) const override {
-    return std::make_unique<PortableBackwardLauncher>(as_backward(operation).traits, gpu, knobs);
+    const BackwardTraits& traits = as_backward(operation).traits;
+    return with_restaging(std::make_unique<PortableBackwardLauncher>(restaged(traits, false), gpu, knobs), traits,
+                          false);
   }
 };
 

@@ -34,22 +34,25 @@ class QueryPreparation {
   }
 
   WL_DEVICE float output_times_seed(int row) const {
-    const T *out = address<T>(args_.scores.out, row), *seed = address<T>(args_.seed, row);
+    using Output = typename Config::Output;
+    const auto* out = address<Output>(args_.scores.out, row);
+    const T* seed = address<T>(args_.seed, row);
     float sum = 0;
     if constexpr (Config::kChunkedOutput) {
       WL_UNROLL for (int first = 0; first < Config::kValueChannels; first += 32) {
         const int channel = first + lane_index() % 4 * 8;
         if (first + 32 > Config::kValueChannels && channel >= Config::kValueChannels) break;
-        const uint4 a = *reinterpret_cast<const uint4*>(out + channel),
-                    b = *reinterpret_cast<const uint4*>(seed + channel);
-        const u32 left[4] = {a.x, a.y, a.z, a.w}, right[4] = {b.x, b.y, b.z, b.w};
-        WL_UNROLL for (int i = 0; i < 8; ++i) sum =
-            fmaf(unpack<T>(left[i / 2], i % 2), unpack<T>(right[i / 2], i % 2), sum);
+        Packed<Output, 8> left;
+        Packed<T, 8> right;
+        left.load(out + channel);
+        right.load(seed + channel);
+        WL_UNROLL for (int i = 0; i < 8; ++i) sum = fmaf(left[i], right[i], sum);
       }
     } else {
       for (int channel = lane_index() % 4; channel < Config::kValueChannels; channel += 4)
-        sum = fmaf(to_float(out[channel * args_.scores.out.column]), to_float(seed[channel * args_.seed.column]), sum);
+        sum = fmaf(decode(out[channel * args_.scores.out.column]), to_float(seed[channel * args_.seed.column]), sum);
     }
+    if (args_.scores.encoding.scale != nullptr) sum *= *args_.scores.encoding.scale;
     return reduce_across_quad(sum, [](float a, float b) { return a + b; });
   }
 

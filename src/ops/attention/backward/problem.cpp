@@ -27,15 +27,22 @@ BackwardProblem::BackwardProblem(const AttentionGradients& gradients, const Atte
       INT32_MAX)
     check.expected("k", k, "at most 2^31 - 1 keys over all of the queries' heads");
   const AttentionShapes shapes = result_shapes(q, v.size(-1));
-  check.input("the gradient of out", seeds.out, {out.dtype()}, out.shape());
-  seed = with_batch_axis(seeds.out, 4);
+  if (is_code(q.dtype())) check_result_type(check, "the gradient of out", seeds.out, q.dtype());
+  check.input("the gradient of out", seeds.out, {is_code(q.dtype()) ? seeds.out.dtype() : q.dtype()}, out.shape());
+  seed_scales =
+      check_scales(check, "the scales of the gradient of out", seeds.out_scales, seeds.out, options.tiled_scales);
+  scales = check_floats(check, "the gradients' scales", gradients.scales, 3);
+  amax = check_floats(check, "the gradients' amax", gradients.amax, 4);
+  if (amax) check.output("the gradients' amax", *amax, amax->dtype(), {4});
+  check_result_type(check, "the gradient of q", gradients.q, q.dtype());
+  seed = with_rank(seeds.out, 4);
   if (seeds.lse) {
-    check.input("the gradient of lse", *seeds.lse, {shapes.statistics_type}, shapes.statistics);
-    lse_seed = with_batch_axis(*seeds.lse, 3);
+    check.input("the gradient of lse", *seeds.lse, {statistic_type(q, *seeds.lse)}, shapes.statistics);
+    lse_seed = with_rank(*seeds.lse, 3);
   }
   const auto result = [&](const char* name, const Tensor& gradient, const Tensor& input) {
-    check.output(name, gradient, input.dtype(), input.shape());
-    return with_batch_axis(gradient, 4);
+    check.output(name, gradient, gradients.q.dtype(), input.shape());
+    return with_rank(gradient, 4);
   };
   this->q = result("the gradient of q", gradients.q, q);
   this->k = result("the gradient of k", gradients.k, k);
@@ -46,7 +53,8 @@ BackwardProblem::BackwardProblem(const AttentionGradients& gradients, const Atte
                        {"the gradient of v", &gradients.v},
                        {"the gradient of bias", given(gradients.bias)},
                        {"the gradient of alibi_slopes", given(gradients.alibi_slopes)},
-                       {"the gradient of sinks", given(gradients.sinks)}},
+                       {"the gradient of sinks", given(gradients.sinks)},
+                       {"the gradients' amax", given(gradients.amax)}},
                       {{"q", &q},
                        {"k", &k},
                        {"v", &v},
@@ -59,10 +67,19 @@ BackwardProblem::BackwardProblem(const AttentionGradients& gradients, const Atte
   traits.deterministic = options.deterministic || options.batch_invariant;
   traits.has_groups = forward.k.size(2) != forward.heads || forward.v.size(2) != forward.heads;
   traits.aligned_inputs = forward.traits.aligned && forward.traits.aligned_queries && has_aligned_rows(seed, 16);
-  traits.mappable_inputs =
-      forward.traits.mappable_keys && forward.traits.mappable_queries && fits_tensor_map(seed) && !forward.empty();
+  traits.mappable_inputs = forward.traits.mappable_keys && forward.traits.mappable_queries && fits_tensor_map(seed) &&
+                           out.element_count() != 0;
   traits.chunked_gradients = is_chunked(this->q) && is_chunked(this->k) && is_chunked(this->v);
   traits.forward.chunked_output &= is_chunked(seed);
+  traits.seed_type = seed.dtype();
+  traits.gradient_type = this->q.dtype();
+  traits.code_type = q.dtype();
+  traits.has_amax = amax.has_value();
+  traits.encodes = scales || amax;
+  traits.has_rows = forward.traits.has_keys && out.element_count() != 0;
+  const auto is_fp8 = [](DType type) { return type == e4m3 || type == e5m2; };
+  traits.mappable_codes = traits.mappable_inputs && is_fp8(q.dtype()) && is_fp8(seed.dtype()) &&
+                          forward.traits.scaling == device::kByHead && coded_seed().is_scaled_by_head();
 }
 
 void BackwardProblem::check_targets(const Checker& check, const AttentionGradients& gradients,
@@ -109,9 +126,13 @@ int BackwardProblem::size_class(const GpuInfo& /*gpu*/) const {
 std::string BackwardProblem::describe() const {
   std::string text = forward.describe();
   if (traits.targets != 0) text += fmt::format(", gradients {:#b} of the rule's tensors", traits.targets);
+  if (traits.seed_type != traits.forward.element || traits.gradient_type != traits.forward.element)
+    text += fmt::format(", gradients from {} to {}", name_of(traits.seed_type), name_of(traits.gradient_type));
   for (const auto& [present, what] :
        {std::pair{traits.stores_bias, "full bias"},
         {traits.deterministic, "deterministic"},
+        {traits.encodes, traits.has_amax ? "the gradients' amax" : "scaled gradients"},
+        {traits.mappable_codes, "FP8 products"},
         {traits.has_groups, "grouped heads"},
         {!traits.mappable_inputs || !traits.chunked_gradients || !traits.forward.chunked_output,
          "unaligned or no gradients"}}) {

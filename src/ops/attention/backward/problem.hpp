@@ -15,6 +15,11 @@ struct BackwardTraits {
   bool deterministic = false, has_groups = false;
   bool aligned_inputs = false, mappable_inputs = false;
   bool chunked_gradients = false;  ///< As `chunked_output`, which here covers the output's gradient too.
+  DType seed_type{}, gradient_type{}, code_type{};
+  bool encodes = false, has_amax = false;  ///< For the gradients of q, k and v.
+  bool has_rows = false;                   ///< There are queries and keys.
+  bool mappable_codes = false;  ///< q, k, v and the output's gradient are FP8 with scales by head, for the copy engine.
+  bool multiplies_codes = false;
 };
 
 /// A checked call of `attention_backward`. Its tensors gain axes as those of `Problem` do.
@@ -34,10 +39,16 @@ class BackwardProblem final : public Operation {
   std::optional<TuningSizes> tuning_sizes() const override;
   std::vector<Tensor> results() const override { return {q, k, v}; }
 
+  Coded coded_seed() const { return {seed, seed_scales, forward.tiled_scales}; }
+
   Problem forward;
   Tensor seed;
   std::optional<Tensor> lse_seed;
+  std::optional<Tensor> seed_scales;
   Tensor q, k, v;  ///< The gradients.
+  std::optional<Tensor> scales, amax;
+  /// The forward call's q, k and v, and the output's gradient, once those have been widened.
+  std::vector<Coded> codes;
   std::optional<Tensor> sinks;
   std::array<std::optional<Tensor>, device::kTargets> targets;
   BackwardTraits traits;

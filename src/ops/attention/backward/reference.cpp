@@ -8,6 +8,7 @@
 #include "ops/attention/backward/problem.hpp"
 #include "ops/attention/score_rule.hpp"
 #include "runtime/gpu.hpp"
+#include "runtime/kernel_views.hpp"
 
 namespace warploom::attention_ops {
 namespace {
@@ -24,12 +25,12 @@ class Sums {
   }
   const device::Table& table() const { return table_; }
 
-  void write() const {
+  void write(const Encoder& encoder = {{}, {}, 0}) const {
     for (std::int64_t i = 0; i < out_.element_count(); ++i) {
       std::int64_t offset = 0;
       for (int axis = 0; axis < out_.rank(); ++axis)
         offset += i / table_.strides[axis] % out_.size(axis) * out_.stride(axis);
-      store_element(out_.dtype(), static_cast<std::byte*>(out_.data()) + offset * size_of(out_.dtype()), values_[i]);
+      encoder.store(values_[i], out_.dtype(), static_cast<std::byte*>(out_.data()) + offset * size_of(out_.dtype()));
     }
   }
 
@@ -81,7 +82,7 @@ class BackwardReference {
       for (int head = 0; head < p_.heads && queries.length > 0; ++head)
         add_head(batch, head, queries, keys, scores, derivatives);
     }
-    for (const Sums* sums : {&q_, &k_, &v_}) sums->write();
+    for (int which = 0; const Sums* sums : {&q_, &k_, &v_}) sums->write({problem_.scales, problem_.amax, which++});
     if (sinks_) sinks_->write();
     for (const std::optional<Sums>& sums : targets_) {
       if (sums) sums->write();
@@ -127,6 +128,7 @@ class BackwardReference {
   const BackwardProblem& problem_;
   const Problem& p_;
   Sums q_, k_, v_;
+  Encoder dots_{{}, problem_.amax, 3};
   std::optional<Sums> sinks_;
   std::array<std::optional<Sums>, device::kTargets> targets_;
 };
@@ -136,9 +138,11 @@ void BackwardReference::add_head(int batch, int head, const Span& queries, const
   const int key_head = head / static_cast<int>(p_.heads / p_.k.size(2)),
             value_head = head / static_cast<int>(p_.heads / p_.v.size(2));
   const std::int64_t depth = p_.traits.key_channels, width = p_.traits.value_channels;
-  const std::vector<double> q = widen(p_.q, batch, head, queries), k = widen(p_.k, batch, key_head, keys),
-                            v = widen(p_.v, batch, value_head, keys), out = widen(p_.out, batch, head, queries),
-                            seed = widen(problem_.seed, batch, head, queries);
+  const std::optional<Tensor> out_scale = p_.out_scale ? std::optional(with_rank(*p_.out_scale, 4)) : std::nullopt;
+  const std::vector<double> q = widen(p_.input(0), batch, head, queries), k = widen(p_.input(1), batch, key_head, keys),
+                            v = widen(p_.input(2), batch, value_head, keys),
+                            out = widen({p_.out, out_scale}, batch, head, queries),
+                            seed = widen(problem_.coded_seed(), batch, head, queries);
   scores.select(batch, head, q, k);
   // The rows go in bands, which keeps memory linear in the length.
   constexpr std::int64_t kBand = 64;
@@ -167,6 +171,7 @@ void BackwardReference::add_head(int batch, int head, const Span& queries, const
             weight * (kept * dot_product(&seed[i * width], &v[j * width], width) - offset) * score_unit(p_);
         weights[(i - first) * keys.length + j] = weight * kept;
         gradients[(i - first) * keys.length + j] = gradient * derivatives.by_dot.evaluate(scores.variables());
+        dots_.measure(gradients[(i - first) * keys.length + j]);
         for (auto& term : derivatives.terms) {
           double* element = targets_[term.target]->at();
           for (int axis = 0; ExprProgram & index : term.indices)

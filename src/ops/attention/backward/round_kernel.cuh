@@ -19,9 +19,10 @@ extern "C" __global__ void __launch_bounds__(QueryStrip<Config>::kThreads)
     const float4 four = strip.has_slots ? pieces[i / 4 * kWarpSize] : float4{};
     sums.values[i] = four.x, sums.values[i + 1] = four.y, sums.values[i + 2] = four.z, sums.values[i + 3] = four.w;
   }
-  RowWriter<Config::Element, Config::kKeyChannels, kWidth>(args.gradient, strip.sequence, strip.head, strip.first_row,
-                                                           0)
-      .write<Config::kRagged, Config::kChunkedGradients>(sums, {args.factor, args.factor});
+  RowWriter<Config::Gradient, Config::kKeyChannels, kWidth>(args.gradient, strip.sequence, strip.head, strip.first_row,
+                                                            0)
+      .write<Config::kRagged, Config::kChunkedGradients, Config::kEncodes>(sums, {args.factor, args.factor},
+                                                                           args.encoding);
 }
 
 }  // namespace warploom::device

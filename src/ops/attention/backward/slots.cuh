@@ -2,6 +2,7 @@
 
 #include "device/fragment.cuh"
 #include "ops/attention/backward/arguments.cuh"
+#include "ops/attention/work.cuh"
 
 namespace warploom::device {
 
@@ -35,18 +36,10 @@ struct QueryStrip {
   bool has_slots = false;
 
   WL_DEVICE QueryStrip(const ForwardArguments& args, const QuerySlots& slots, u32 number) : head(number % args.heads) {
-    int block = number / args.heads;
-    if constexpr (Config::kRagged) {
-      if (block >= args.queue->blocks) return;
-      sequence = reinterpret_cast<const Sequence*>(args.queue + 1)[block];
-      block -= sequence.first_block;
-    } else {
-      const int blocks = divide_up(args.queries, kSlotBlock);
-      sequence = {.batch = block / blocks, .rows = args.queries, .queries = args.queries};
-      block %= blocks;
-    }
-    has_slots = block * kSlotBlock < sequence.queries;
-    first_row = block * kSlotBlock + 16 * warp_index();
+    const Sequence even{.rows = args.queries, .queries = args.queries};
+    first_row = find_rows<Config::kRagged>(args.queue, even, number / args.heads, kSlotBlock, sequence);
+    has_slots = first_row < sequence.queries;
+    first_row += 16 * warp_index();
     slot = slots.first(sequence.batch, head, sequence.query_start) + first_row;
   }
 };

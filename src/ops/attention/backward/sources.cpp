@@ -66,7 +66,11 @@ KernelSource BackwardLauncher::pass_source(std::string_view name, std::string_vi
   Traits traits = traits_.forward;
   if (pass.tile.transposed) std::swap(traits.has_left_window, traits.has_right_window);
   const std::vector<Term> terms = term_use(pass) == device::kIgnoreTerms ? std::vector<Term>() : terms_of(traits_);
+  traits.encodes = traits_.encodes;
   return forward_source(name, file, traits, pass.tile)
+      .type("Gradient", traits_.gradient_type)
+      .constant("kMultipliesCodes", traits_.multiplies_codes)
+      .constant("kMeasuresDots", traits_.has_amax)
       .constant("kMakesFirst", pass.makes_first)
       .constant("kMakesSecond", pass.makes_second)
       .constant("kSumsQueries", pass.sums_queries)
@@ -90,6 +94,9 @@ KernelSource BackwardLauncher::query_source(std::string_view name, std::string_v
   const Traits& traits = traits_.forward;
   return KernelSource(name, file)
       .type("Element", traits.element)
+      .type("Output", traits.out_type)
+      .type("Gradient", traits_.gradient_type)
+      .constant("kEncodes", traits_.encodes)
       .type("Sink", traits.sink_type)
       .constant("kKeyChannels", traits.key_channels)
       .constant("kValueChannels", traits.value_channels)

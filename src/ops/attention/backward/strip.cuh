@@ -14,18 +14,29 @@ class GradientStrip {
   static constexpr bool kHasMasks = Config::kHasMask || Config::kHasMaskRule,
                         kHasTerms = Config::kTermUse != kIgnoreTerms;
 
+  static constexpr bool kHasCodes = Config::kMultipliesCodes;
+  static constexpr bool kMeasures = Config::kMeasuresDots && Config::kTransposed && Config::kMakesFirst;
   static constexpr bool kReadsEarly = Config::kTransposed && Config::kHasSpareRegisters;
 
  public:
   using Block = Accumulator<Config::kBlockKeys>;
   /// Whether `weigh` already needs the flows, which are the products of the output's gradient with the values.
   static constexpr bool kWeighsFlows = Config::kMakesFirst && (Config::kDropout != kNoDropout || kHasTerms);
-  static constexpr bool kStartsFlows = Config::kTransposed && Config::kMakesFirst && !kWeighsFlows && !kReadsEarly;
+  static constexpr bool kStartsFlows =
+      Config::kTransposed && Config::kMakesFirst && !kWeighsFlows && !kReadsEarly && !kHasCodes;
 
   WL_DEVICE void begin(const PassArguments& args, const Work& work, int first_row) {
     const Sequence& sequence = work.sequence;
     scores_.begin(args.scores, work, first_row);
     real_rows_ = sequence.queries - first_row;
+    largest_ = 0;
+    if constexpr (kHasCodes) {
+      const auto scale = [&](int which) {
+        return head_scale(args.scales[which].view, sequence, work.head / args.scales[which].group);
+      };
+      dot_scale_ = scale(0) * scale(1) * (Config::kPlainScores ? args.scores.scalars.log2_unit : 1);
+      flow_scale_ = scale(2) * scale(3);
+    }
     if constexpr (kHasTerms) terms_.begin(args, work);
     if constexpr (!Config::kTransposed) {
       const float* first =
@@ -84,12 +95,15 @@ class GradientStrip {
   }
 
   /// Leaves the gradients of the dot products in `dots`, but for `PassArguments::factor`.
-  WL_DEVICE void differentiate(const float* statistics, Block& dots, const Block& flows) const {
-    WL_UNROLL for (int i = 0; i < Block::kCount; ++i) dots.values[i] *=
-        kStartsFlows ? flows.values[i] : flows.values[i] - statistic(statistics, kOffset, i);
+  WL_DEVICE void differentiate(const float* statistics, Block& dots, const Block& flows) {
+    WL_UNROLL for (int i = 0; i < Block::kCount; ++i) {
+      dots.values[i] *= kStartsFlows ? flows.values[i] : excess(statistics, flows, i);
+      if constexpr (kMeasures) largest_ = ptx::max_keeping_nan(largest_, fabsf(dots.values[i]));
+    }
   }
 
   WL_DEVICE void end(const PassArguments& args) const {
+    if constexpr (kMeasures) raise_amax(args.dots_amax, largest_ * fabsf(args.factor));
     if constexpr (kHasTerms)
       terms_.finish(args, {scores_.inputs(args.scores, 0, 0, 0), scores_.inputs(args.scores, 0, 2, 0)});
   }
@@ -111,10 +125,16 @@ class GradientStrip {
     return i % 8 < 4 ? (i % 2 == 0 ? four.x : four.y) : i % 2 == 0 ? four.z : four.w;
   }
 
+  WL_DEVICE float excess(const float* statistics, const Block& flows, int i) const {
+    const float offset = statistic(statistics, kOffset, i);
+    return kHasCodes ? fmaf(flows.values[i], flow_scale_, -offset) : flows.values[i] - offset;
+  }
+
   /// The pivot of a huge score may have been rounded to below it.
   WL_DEVICE float weight_of(const PassArguments& args, const float* statistics, int i, float score) const {
     const float pivot = kReadsEarly ? pivots_[place_of(i)] : statistic(statistics, kPivot, i);
-    float exponent = fmaf(score, args.scores.scalars.log2_unit, -pivot);
+    float exponent =
+        fmaf(score, kHasCodes && Config::kPlainScores ? dot_scale_ : args.scores.scalars.log2_unit, -pivot);
     if constexpr (Config::kShiftsScores) exponent = fmaf(score - pivot, kLog2E, -statistic(statistics, kLogSum, i));
     return ptx::exp2(ptx::min_keeping_nan(exponent, 0));
   }
@@ -126,15 +146,15 @@ class GradientStrip {
     WL_UNROLL for (int first = 0; first < Block::kCount; first += 8) {
       const auto kept = scores_.dropout.kept(args.scores, step.first_key, first / 8);
       WL_UNROLL for (int i = first; i < first + 8; ++i) {
-        const ScoreInputs in = scores_.inputs(args.scores, step.first_key, i, dots.values[i]);
+        const float dot = kHasCodes && !Config::kPlainScores ? dots.values[i] * dot_scale_ : dots.values[i];
+        const ScoreInputs in = scores_.inputs(args.scores, step.first_key, i, dot);
         float weight = weight_of(args, statistics, i, Config::score_rule(in));
         if constexpr (kHides) weight = (seen_[Block::half_of(i)] & 1U << place_of(i)) != 0 ? weight : 0;
         weights.values[i] = kept.weights[i - first] ? weight : 0;
         if constexpr (kWeighsFlows && Config::kDropout != kNoDropout)
           flows.values[i] = kept.weights[i - first] ? flows.values[i] * args.scores.dropout.scale : 0;
         if constexpr (kHasTerms) {
-          if (weight != 0)
-            terms_.add(args, in, Block::half_of(i), weight * (flows.values[i] - statistic(statistics, kOffset, i)));
+          if (weight != 0) terms_.add(args, in, Block::half_of(i), weight * excess(statistics, flows, i));
         }
         // Where a score is hidden, the user's rule may have no derivative.
         dots.values[i] =
@@ -148,6 +168,8 @@ class GradientStrip {
   TermSums<Config> terms_;
   int real_rows_;
   bool hides_;
+  float dot_scale_, flow_scale_;  ///< For products of codes.
+  float largest_;
   u32 seen_[2];  ///< A bit for each of a thread's columns, in each of its rows.
   float pivots_[Config::kBlockKeys / 4];
   float row_statistics_[Own::kKinds][2];
@@ -166,23 +188,25 @@ struct OwnedGradients {
 
   WL_DEVICE void write(const PassArguments& args, const Work& work, int first_row) {
     if constexpr (Config::kMakesSecond)
-      write_one<Config::kValueChannels>(second, args.results[1], work, first_row, args.scores.dropout.scale);
+      write_one<Config::kValueChannels>(second, args.results[1], args.encodings[1], work, first_row,
+                                        args.scores.dropout.scale);
     if constexpr (Config::kMakesFirst)
-      write_one<Config::kKeyChannels>(first, args.results[0], work, first_row, args.factor);
+      write_one<Config::kKeyChannels>(first, args.results[0], args.encodings[0], work, first_row, args.factor);
   }
 
  private:
   template <int kChannels, int kWidth>
-  static WL_DEVICE void write_one(Accumulator<kWidth>& sums, const Grouped& result, const Work& work, int first_row,
-                                  float factor) {
+  static WL_DEVICE void write_one(Accumulator<kWidth>& sums, const Grouped& result, const Encoding& encoding,
+                                  const Work& work, int first_row, float factor) {
     const int head = work.head / result.group;
     if (Config::kTransposed && Config::kHasGroups && result.is_partial != 0) {
       RowWriter<float, round_up(kChannels, 2), kWidth>(result.view, work.sequence, head, first_row, work.first_channel)
           .template write<Config::kRagged, true>(sums, {factor, factor});
     } else {
-      RowWriter<typename Config::Element, kChannels, kWidth>(result.view, work.sequence, head, first_row,
-                                                             work.first_channel)
-          .template write<Config::kRagged, Config::kChunkedGradients>(sums, {factor, factor});
+      RowWriter<typename Config::Gradient, kChannels, kWidth>(result.view, work.sequence, head, first_row,
+                                                              work.first_channel)
+          .template write<Config::kRagged, Config::kChunkedGradients, Config::kEncodes>(sums, {factor, factor},
+                                                                                        encoding);
     }
   }
 };
