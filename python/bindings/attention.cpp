@@ -57,7 +57,7 @@ AttentionOptions read_options(Call& call) {
   options.k_scales = call.optional_tensor("k_scales");
   options.v_scales = call.optional_tensor("v_scales");
   options.tiled_scales = call.flag("tiled_scales");
-  if (!call.skip_none()) options.quantize = call.choice("quantize", {"int8", "e4m3"}) == 0 ? i8 : e4m3;
+  options.quantize = quantized_type(call.operation(), call.optional<std::string_view>("quantize"));
   options.out_scale = call.optional_tensor("out_scale");
   options.batch_invariant = call.flag("batch_invariant");
   options.deterministic = call.flag("deterministic");

@@ -49,6 +49,11 @@ DType dtype_named(std::string_view name) {
   reject("the type is '{}'; expected one of {}", name, fmt::join(names, ", "));
 }
 
+std::optional<DType> quantized_type(const char* operation, std::optional<std::string_view> name) {
+  if (!name) return std::nullopt;
+  return place_among(operation, "quantize", *name, {"int8", "e4m3"}) == 0 ? i8 : e4m3;
+}
+
 Expr::Type type_named(std::string_view name) {
   return static_cast<Expr::Type>(place_among("Expr", "kind", name, {"bool", "int", "float"}));
 }

@@ -19,6 +19,8 @@ int place_among(const char* operation, const char* name, std::string_view text,
                 std::initializer_list<std::string_view> choices);
 
 DType dtype_named(std::string_view name);
+/// For attention's `quantize`.
+std::optional<DType> quantized_type(const char* operation, std::optional<std::string_view> name);
 /// From the name of a Python type.
 Expr::Type type_named(std::string_view name);
 

@@ -36,7 +36,7 @@ def _nothing(*_arguments: Any) -> None:
 
 def attention_results(q: Any, channels: int, statistics: int) -> list[Any]:
     out = torch.empty_like(q) if q.size(-1) == channels else q.new_empty(*q.shape[:-1], channels)
-    rows, dtype = (*q.shape[:-3], q.size(-2), q.size(-3)), torch.promote_types(q.dtype, torch.float32)
+    rows, dtype = (*q.shape[:-3], q.size(-2), q.size(-3)), q.dtype if q.itemsize == 8 else torch.float32
     return [out, *(q.new_empty(rows, dtype=dtype) for _ in range(statistics))]
 
 

@@ -279,6 +279,10 @@ def attention(
     kv_lengths: Expr | None = None,
     cu_seqlens_q: Expr | None = None,
     cu_seqlens_k: Expr | None = None,
+    q_scales: Expr | None = None,
+    k_scales: Expr | None = None,
+    v_scales: Expr | None = None,
+    quantize: Literal["int8", "e4m3"] | None = None,
     batch_invariant: bool = False,
 ) -> Expr:
     """`warploom.attention` as a node. It takes no rules, and has no gradient."""
