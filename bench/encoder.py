@@ -106,7 +106,7 @@ def encoder_layouts(seed: int) -> Iterator[Row]:
                     *x.unbind(2), *rest
                 )[0],
             }
-            times = time_together(functions, lambda a=make, b=half: (a(), b()), 3072 * tokens, None)
+            times = time_together(functions, partial(lambda a, b: (a(), b()), make, half), 3072 * tokens, None)
             yield Row("encoder_layouts", f"b{batch} h12 up to s{longest} d64, {name}", times)
 
 

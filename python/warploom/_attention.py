@@ -124,8 +124,8 @@ def attention(
         kv_lengths: int32 [batch]. Keys past a length may hold anything.
         cu_seqlens_q: int32 [batch + 1], the running total of query lengths.
         cu_seqlens_k: The same for keys.
-        q_scales: What the codes in `q` are multiplied by: float32 or E8M0, with the axes of `q` or the last few. An axis
-            has one scale, or one for each block of a power of two of places.
+        q_scales: What the codes in `q` are multiplied by: float32 or E8M0, with the axes of `q` or the last few. An
+            axis has one scale, or one for each block of a power of two of places.
         k_scales: The same for `k`.
         v_scales: The same for `v`.
         quantize: Lets 16-bit inputs be quantised to this type, in blocks, where that is faster.
@@ -133,7 +133,7 @@ def attention(
         out_dtype: That of `q`, int8 or FP8. For codes it may be any floating type, and is bfloat16 with no `out_scale`.
         batch_invariant: Give a sequence's result the same bits in any batch, at some cost in speed.
         deterministic: Give gradients the same bits on every run. `torch.use_deterministic_algorithms` does so too.
-        return_amax: Also return float32 [2]: the largest magnitudes of the result before `out_scale`, and of the weights.
+        return_amax: Also return float32 [2]: the largest magnitudes of the unscaled result, and of the weights.
         return_lse: Also return the natural logarithm of the softmax's denominator.
         return_max_sum: Also return each row's largest score, and its sum of exp(score - largest).
         engine: Overrides the choice of kernel, as in "portable" or "hopper:block_keys=96".
@@ -166,8 +166,8 @@ def attention(
 def fp8_attention(q: Any, k: Any, v: Any, *, format: Literal["e4m3", "mxfp8"] = "e4m3", **options: Any) -> Any:
     """`attention` for training in FP8 with current scaling, on 16-bit PyTorch tensors. Autograd keeps only their codes.
 
-    With "e4m3" each tensor has one scale, and the output's gradient is E5M2. `options` are those of `attention`, but for
-    those about results.
+    With "e4m3" each tensor has one scale, and the output's gradient is E5M2. `options` are those of `attention`, but
+    for those about results.
     """
     from warploom import _torch_attention
 

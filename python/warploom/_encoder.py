@@ -21,8 +21,8 @@ def qkv_attention(
     """Reads the layouts of TensorRT's BERT plugin in place. For more options, give `attention` views of the first two.
 
     Args:
-        qkv: [position, batch, head, 3, channel]; [token, head, 3, channel] with `cu_seqlens`; or interleaved 8-bit codes,
-            [3 x heads x channels / 32, token, 32] with `cu_seqlens`.
+        qkv: [position, batch, head, 3, channel]; [token, head, 3, channel] with `cu_seqlens`; or interleaved 8-bit
+            codes, [3 x heads x channels / 32, token, 32] with `cu_seqlens`.
         heads: For the interleaved layout.
         lengths: int32 [batch], for the first layout. Keys past a length are padding.
         cu_seqlens: int32 [batch + 1], the running total of lengths.

@@ -46,7 +46,8 @@ _forward = operator(
 
 interleaved_attention = operator(
     "interleaved_attention",
-    "(Tensor qkv, int heads, float? scale, Tensor? cu_seqlens, Tensor? qkv_scale, Tensor? out_scale, str engine) -> Tensor",
+    "(Tensor qkv, int heads, float? scale, Tensor? cu_seqlens, Tensor? qkv_scale, Tensor? out_scale, str engine)"
+    " -> Tensor",
     lambda qkv, *_: qkv.new_empty(qkv.size(0) // 3, *qkv.shape[1:]),
 )
 
@@ -137,7 +138,8 @@ def attention(*arguments: Any) -> Any:
             or arguments[_PLACE["out_scale"]] is not None
         ):
             raise InvalidArgumentError(
-                "attention: an input requires a gradient, but there are codes or an out_scale; expected fp8_attention, attention_backward or no_grad"
+                "attention: an input requires a gradient, but there are codes or an out_scale;"
+                " expected fp8_attention, attention_backward or no_grad"
             )
         results = _Attention.apply(arguments, *shown)[: 1 + arguments[-3] + arguments[-2] + 2 * arguments[-1]]
     else:

@@ -29,8 +29,8 @@ WL_DEVICE void add_split_product(float* d, const SplitFloats<4>& a, float b0, fl
 }
 
 /// d += a b^T, for the rows of `a` from `first_row` on.
-template <int kStrips, int N, class TileA, class TileB>
-WL_DEVICE void multiply_transposed(Accumulator<N> (&d)[kStrips], TileA& a, int first_row, TileB& b) {
+template <int kStrips, int N, class Sum, class TileA, class TileB>
+WL_DEVICE void multiply_transposed(Accumulator<N, Sum> (&d)[kStrips], TileA& a, int first_row, TileB& b) {
   using T = typename TileB::Element;
   constexpr int kStepColumns = 2 * TileB::kChunkColumns;
   const int lane = lane_index();
@@ -44,7 +44,7 @@ WL_DEVICE void multiply_transposed(Accumulator<N> (&d)[kStrips], TileA& a, int f
           right, shared_address(b.chunk(n + lane % 8 + lane / 16 * 8, column + lane / 8 % 2 * TileB::kChunkColumns)));
       WL_UNROLL for (int i = 0; i < 2 * kStrips; ++i) {
         const int strip = i / 2, side = i % 2;
-        float* out = &d[strip].values[n / 2 + 4 * side];
+        Sum* out = &d[strip].values[n / 2 + 4 * side];
         if constexpr (kSame<T, float>) {
           SplitFloats<4> parts;
           WL_UNROLL for (int j = 0; j < 4; ++j) parts.set(j, __uint_as_float(left[strip][j]));
@@ -86,6 +86,41 @@ WL_DEVICE void multiply(Accumulator<N> (&d)[kStrips], const Accumulator<K> (&a)[
         ptx::mma<T>(&d[strip].values[n / 2], left[strip].steps[step], right[0], right[1]);
         ptx::mma<T>(&d[strip].values[n / 2 + 4], left[strip].steps[step], right[2], right[3]);
       }
+    }
+  }
+}
+
+/// d += a b for 8-bit codes, with each row of the product times its factor. Of each 16 columns a thread gets four
+/// adjacent ones, until `restore_columns`.
+template <int N, class Weight, int K, class Tile>
+WL_DEVICE void multiply_codes(Accumulator<N>& d, const Operand<Weight, K>& a, Tile& b, const float (&factors)[2]) {
+  using T = typename Tile::Element;
+  WL_UNROLL for (int n = 0; n < N; n += 16) {
+    Choose<kSame<T, i8>, int, float> even[4] = {}, odd[4] = {};
+    WL_UNROLL for (int step = 0; step < K / 32; ++step) {
+      // A thread gets two rows of two columns from each matrix.
+      u32 in[4];
+      ptx::load_matrices_transposed(in, shared_address(b.chunk(32 * step + lane_index(), n)));
+      ptx::mma<Weight, T>(even, a.steps[step], __byte_perm(in[0], in[1], 0x6420), __byte_perm(in[2], in[3], 0x6420));
+      ptx::mma<Weight, T>(odd, a.steps[step], __byte_perm(in[0], in[1], 0x7531), __byte_perm(in[2], in[3], 0x7531));
+    }
+    WL_UNROLL for (int i = 0; i < 8; ++i) {
+      const int half = d.half_of(i);
+      const auto sum = static_cast<float>((i % 2 == 0 ? even : odd)[2 * half + i / 4]);
+      d.values[n / 2 + i] = fmaf(sum, factors[half], d.values[n / 2 + i]);
+    }
+  }
+}
+
+template <int N>
+WL_DEVICE void restore_columns(Accumulator<N>& d) {
+  const int lane = lane_index(), source = lane / 4 * 4 + lane % 4 / 2;
+  WL_UNROLL for (int i = 0; i < N / 4; ++i) {
+    float* pair = &d.values[i / 4 * 8 + i % 4];
+    const float first = pair[0], second = pair[4];
+    WL_UNROLL for (int side = 0; side < 2; ++side) {
+      const float low = __shfl_sync(~0U, first, source + 2 * side), high = __shfl_sync(~0U, second, source + 2 * side);
+      pair[4 * side] = lane % 2 == 0 ? low : high;
     }
   }
 }

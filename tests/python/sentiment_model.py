@@ -11,7 +11,7 @@ import warploom
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PARTS = ["the plot", "her performance", "the score", "its last act", "the dialogue", "this sequel", "the camerawork"]
 VERDICTS = [
-    "is a quiet marvel", "drags on", "never quite fails", "is not as dull as it sounds", "could be worse", "is adequate",
+    "is a quiet marvel", "drags on", "never quite fails", "is not as dull as it sounds", "could be worse", "is fine",
     "left me cold", "earns every tear", "tries hard", "is set in 1974", "borrows from better films", "is oddly moving",
     "would work on a stage", "has its moments", "makes no sense, and does not need to", "is a mess", "runs two hours",
 ]  # fmt: skip

@@ -58,8 +58,6 @@ def test_a_classifier_gives_the_same_answers_with_int8_attention():
 @needs_gpu
 def test_the_cpu_rounds_int8_attention_as_the_gpu_does():
     """The classifier's answers come from the CPU reference."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
     for call in captured_calls():
         on_gpu = warploom.qkv_attention(**{name: x.cuda() for name, x in call.items()})
         difference = (on_gpu.cpu().int() - warploom.qkv_attention(**call).int()).abs()

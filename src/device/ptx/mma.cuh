@@ -47,6 +47,8 @@ WL_DEVICE void mma(Sum* d, const u32 (&a)[4], u32 b0, u32 b1) {
     WL_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
   } else if constexpr (kSame<A, float>) {
     WL_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  } else if constexpr (kSame<A, u8>) {
+    WL_MMA("m16n8k32.row.col.s32.u8.s8.s32", "+r");
   } else if constexpr (kSame<A, i8>) {
     WL_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
   } else if constexpr (kSame<A, e4m3> && kSame<B, e4m3>) {

@@ -38,7 +38,7 @@ void TileShape::slice(int channels, int limit, int multiple) {
 }
 
 void TileShape::slice_values(const Traits& traits, int limit) {
-  slice(traits.value_channels, limit, traits.format == CacheFormat::plain ? 16 : 64);
+  slice(traits.value_channels, limit, traits.format != CacheFormat::plain ? 64 : is_code(traits.element) ? 32 : 16);
 }
 
 int TileShape::staged_bytes() const {

@@ -35,7 +35,8 @@ class HopperLauncher final : public Launcher {
   HopperLauncher(const Traits& traits, GpuInfo gpu, Knobs& knobs)
       : traits_(traits), gpu_(std::move(gpu)), key_load_(key_load_for(traits)) {
     tile_.slice_values(traits, 256);
-    if (has_codes()) tile_.slice_channels = round_up(tile_.slice_channels, tile_.slice_channels > 128 ? 64 : 32);
+    // Codes take wide values in two equal pieces.
+    if (has_codes() && tile_.slice_channels > 128) tile_.slice_channels = round_up(tile_.slice_channels, 64);
     const bool narrow = traits.key_channels <= 64 && traits.value_channels <= 64 && !traits.has_bias &&
                         !traits.follows_blocks() && traits.dropout != device::kGiven &&
                         key_load_ != device::kLoadByThreads;
@@ -61,6 +62,7 @@ class HopperLauncher final : public Launcher {
     const int may_hold = has_codes() ? 0 : 1;
     query_in_registers_ = knobs.choose("query_in_registers",
                                        spare_registers() >= traits.key_channels / 4 ? may_hold : 0, 0, may_hold) != 0;
+    x_ = knobs.choose("x", 0, 0, 255);
     schedule_ = static_cast<Schedule>(knobs.choose("schedule", kAutomatic, kAutomatic, kPaired));
     knobs.require(shared_bytes() <= room, "its tiles exceed shared memory");
     tile_.require_fit_to_blocks(traits, knobs);
@@ -78,7 +80,7 @@ class HopperLauncher final : public Launcher {
                             .constant("kWarpgroups", warpgroups_)
                             .constant("kStages", stages_)
                             .constant("kResidentBlocks", resident_)
-                            .constant("kOverlaps", overlaps_)
+                            .constant("kOverlaps", overlaps_).constant("kX", x_)
                             .constant("kQueryStages", query_stages_)
                             .constant("kKeyLine", key_line())
                             .constant("kValueLine", value_line())
@@ -188,7 +190,7 @@ class HopperLauncher final : public Launcher {
   GpuInfo gpu_;
   device::KeyLoad key_load_;
   TileShape tile_;
-  int warpgroups_ = 0, resident_ = 1, stages_ = 2, query_stages_ = 1;
+  int x_ = 0, warpgroups_ = 0, resident_ = 1, stages_ = 2, query_stages_ = 1;
   bool overlaps_ = true, query_in_registers_ = false;
   Schedule schedule_ = kAutomatic;
 };

@@ -8,20 +8,20 @@ namespace {
 class PortableLauncher final : public Launcher {
  public:
   PortableLauncher(const Traits& traits, GpuInfo gpu, Knobs& knobs) : traits_(traits), gpu_(std::move(gpu)) {
-    const bool wide_type = traits.element == f32;
-    tile_.slice_values(traits, wide_type ? 128 : 256);
+    const bool wide_type = traits.element == f32, has_codes = is_code(traits.element);
+    tile_.slice_values(traits, wide_type || has_codes ? 128 : 256);
     // A second strip halves the traffic from shared memory, if its accumulators fit the registers. For Blackwell
     // the compiler needs a few more than there are.
-    const bool roomy = !wide_type && tile_.slice_channels <= 128 && !traits.has_bias && !traits.has_mask &&
+    const bool roomy = size_of(traits.element) == 2 && tile_.slice_channels <= 128 && !traits.has_bias && !traits.has_mask &&
                        traits.dropout == device::kNoDropout && !traits.score_mod && !traits.mask_mod;
-    strips_ = knobs.choose("strips", roomy && traits.key_channels <= 128 && gpu_.architecture < 100 ? 2 : 1, 1, 2);
+    strips_ = knobs.choose("strips", roomy && traits.key_channels <= 128 && gpu_.architecture < 100 ? 2 : 1, 1, has_codes ? 1 : 2);
     warps_ = 4;
-    tile_.keys = wide_type || strips_ * tile_.slice_channels > 192 ? 32 : 64;
+    tile_.keys = has_codes ? device::kScaleBlock : wide_type || strips_ * tile_.slice_channels > 192 ? 32 : 64;
     while (shared_bytes() > gpu_.shared_bytes_per_block && (tile_.keys > 16 || warps_ > 1)) {
       (tile_.keys > 16 ? tile_.keys : warps_) /= 2;
     }
     warps_ = knobs.choose("warps", warps_, 1, 8);
-    tile_.keys = knobs.choose("block_keys", tile_.keys, 16, 128, 16);
+    tile_.keys = knobs.choose("block_keys", tile_.keys, has_codes ? 32 : 16, 128, has_codes ? 32 : 16);
     tile_.rows = 16 * strips_ * warps_;
     tile_.require_fit_to_blocks(traits, knobs);
     knobs.require(shared_bytes() <= gpu_.shared_bytes_per_block, "its tiles exceed shared memory");
@@ -57,7 +57,7 @@ class PortableLauncher final : public Launcher {
 
  private:
   int shared_bytes() const {
-    const auto row_bytes = [&](int channels) { return round_up(channels, 16) * size_of(traits_.element); };
+    const auto row_bytes = [&](int channels) { return round_up(round_up(channels, 16) * size_of(traits_.element), 32); };
     return (16 * strips_ * warps_ + tile_.keys) * row_bytes(traits_.key_channels) +
            tile_.keys * (row_bytes(tile_.slice_channels) + (traits_.element == f32 ? 16 : 0));
   }
@@ -80,7 +80,9 @@ class PortableEngine final : public Engine {
 
   std::unique_ptr<Launcher> configure(const Operation& operation, const GpuInfo& gpu, Knobs& knobs) const override {
     const Traits& traits = as_problem(operation).traits;
-    const ForwardSteps steps{.widens = is_code(traits.element)};
+    const bool takes_codes = traits.scaling == device::kByHead && !traits.interleaved && traits.key_channels <= 256 &&
+                             (traits.element == i8 || gpu.architecture >= 89);
+    const ForwardSteps steps{.widens = is_code(traits.element) && !takes_codes};
     return steps.before(std::make_unique<PortableLauncher>(steps.after(traits), gpu, knobs), traits);
   }
 };

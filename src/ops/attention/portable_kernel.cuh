@@ -3,8 +3,8 @@
 
 #include "device/ptx/sync.cuh"
 #include "device/warp_product.cuh"
+#include "ops/attention/code_rows.cuh"
 #include "ops/attention/epilogue.cuh"
-#include "ops/attention/scores.cuh"
 #include "ops/kv_cache/reader.cuh"
 
 namespace warploom::device {
@@ -12,8 +12,9 @@ namespace warploom::device {
 template <class Config>
 struct PortableForward {
   using T = typename Config::Element;
+  static constexpr bool kHasCodes = sizeof(T) == 1;
   static constexpr int kStrips = Config::kStrips, kKeys = Config::kBlockKeys, kThreads = Config::kWarps * kWarpSize;
-  static constexpr int kRows = 16 * kStrips * Config::kWarps, kDepth = round_up(Config::kKeyChannels, 16);
+  static constexpr int kRows = 16 * kStrips * Config::kWarps, kDepth = round_up(Config::kKeyChannels, kHasCodes ? 32 : 16);
 
   struct Shared {
     PermutedTile<T, kRows, kDepth> q;
@@ -55,6 +56,8 @@ struct PortableForward {
     ScoreStrip<Config> strips[kStrips];
     WL_UNROLL for (int i = 0; i < kStrips; ++i) strips[i].begin(args, work, work.first_row + warp_row + 16 * i);
     OnlineSoftmax softmax[kStrips];
+    CodeRows<Config> code_rows;  // Codes come in one strip.
+    if constexpr (kHasCodes) code_rows.begin(args, work, work.first_row + warp_row);
     Accumulator<Config::kSliceChannels> result[kStrips];
     WL_UNROLL for (int i = 0; i < kStrips; ++i) result[i].clear();
 
@@ -67,25 +70,41 @@ struct PortableForward {
       start_copy(shared.v, args.cache.values, args.value_group, step.first_key, work.first_channel,
                  slice_width<Config>(work.first_channel));
       WL_UNROLL for (int i = 0; i < kStrips; ++i) strips[i].fetch(args, step);
-      Accumulator<kKeys> scores[kStrips];
+      Accumulator<kKeys, Choose<kSame<T, i8>, int, float>> scores[kStrips];
       WL_UNROLL for (int i = 0; i < kStrips; ++i) scores[i].clear();
       multiply_transposed(scores, shared.q, warp_row, shared.k);
 
       ptx::wait_for_copies<0>();
       __syncthreads();  // V is whole, and every warp has left K.
       if (done + 1 < steps) start_key_copy(next.first_key);
-      WL_UNROLL for (int i = 0; i < kStrips; ++i) {
-        float shrink[2];
-        strips[i].apply(scores[i], args, step);
-        softmax[i].template update<kSame<T, float>>(scores[i], args.scalars.log2_unit, shrink);
-        strips[i].drop(scores[i], args, step.first_key);
-        result[i].scale_rows(shrink);
+      float shrink[2];
+      if constexpr (kHasCodes) {
+        float factors[2];
+        Accumulator<kKeys> weights;
+        code_rows.weigh(scores[0], weights, strips[0], args, step, shrink, factors);
+        strips[0].drop(weights, args, step.first_key);
+        if (shrink[0] != 1 || shrink[1] != 1) result[0].scale_rows(shrink);
+        Operand<typename CodeRows<Config>::Weight, kKeys> codes;
+        codes.round_from(weights);
+        multiply_codes(result[0], codes, shared.v, factors);
+      } else {
+        WL_UNROLL for (int i = 0; i < kStrips; ++i) {
+          strips[i].apply(scores[i], args, step);
+          softmax[i].template update<kSame<T, float>>(scores[i], args.scalars.log2_unit, shrink);
+          strips[i].drop(scores[i], args, step.first_key);
+          result[i].scale_rows(shrink);
+        }
+        multiply(result, scores, shared.v);
       }
-      multiply(result, scores, shared.v);
     }
 
+    float factors[2] = {1, 1};
+    if constexpr (kHasCodes) {
+      softmax[0] = code_rows.finish(args, factors);
+      restore_columns(result[0]);
+    }
     WL_UNROLL for (int i = 0; i < kStrips; ++i) {
-      Epilogue<Config>(args, work, work.first_row + warp_row + 16 * i).write(result[i], softmax[i]);
+      Epilogue<Config>(args, work, work.first_row + warp_row + 16 * i).write(result[i], softmax[i], factors);
     }
   }
 };

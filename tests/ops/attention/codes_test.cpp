@@ -120,12 +120,12 @@ TEST_P(Codes, OnlyTheResult) {
   EXPECT_TRUE(is_right({.dtype = f32, .queries = 3, .channels = 20, .result_type = i8}, ""));
 }
 
-TEST(Codes8, RoundAsTheReferenceDoes) {
-  if (!on_hopper()) GTEST_SKIP() << "needs a Hopper GPU";
+TEST_P(Codes, RoundAsTheReferenceDoes) {
   // Weights that were not rounded would be 0.8% and 2.6% away.
   for (const auto& [type, limit] : {std::pair{i8, 0.001}, {e4m3, 0.008}}) {
+    if (type != i8 && gpu_info(gpu()).architecture < 89) continue;
     AttentionCall call({.dtype = type, .queries = 128, .keys = 400, .result_type = f32});
-    call.run();
+    call.run(GetParam());
     ASSERT_TRUE(call.matches_reference());
     EXPECT_LT(relative_error(call.result(), call.buffers.at("out").values(Side::exact)), limit);
   }
