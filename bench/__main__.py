@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def families() -> dict[str, Callable[[int], Iterator[Row]]]:
-    from bench import attention, encoder, matmul, rows, serving, training
+    from bench import attention, encoder, matmul, models, rows, serving, training
 
     return {
         f.__name__: f
@@ -54,6 +54,8 @@ def families() -> dict[str, Callable[[int], Iterator[Row]]]:
             matmul.grouped,
             matmul.fresh_matmul,
             matmul.matmul_host,
+            models.models,
+            models.fresh_models,
         )
     }
 

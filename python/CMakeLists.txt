@@ -9,7 +9,7 @@ if(SKBUILD)
 else()
   # With the sources linked beside the module, this build folder can go on PYTHONPATH.
   file(MAKE_DIRECTORY ${package})
-  file(GLOB python_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/warploom warploom/*.py warploom/*.pyi)
+  file(GLOB python_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/warploom warploom/*.py warploom/*.pyi warploom/_models)
   file(RELATIVE_PATH sources ${package} ${CMAKE_CURRENT_SOURCE_DIR}/warploom)
   foreach(name IN LISTS python_files)
     file(CREATE_LINK ${sources}/${name} ${package}/${name} SYMBOLIC)

@@ -4,6 +4,7 @@ import os.path
 import sys
 
 from warploom import _core, expr
+from warploom._accelerate import accelerate, paged_cache
 from warploom._activation import activate, activate_backward, gelu, relu, silu
 from warploom._attention import attention, attention_backward, fp8_attention, merge_attention
 from warploom._core import gpu_count, take_index_error, tuning_store
@@ -52,6 +53,7 @@ __all__ = [
     "ScoreMod",
     "SparseWeight",
     "UnavailableError",
+    "accelerate",
     "activate",
     "activate_backward",
     "apply_rope",
@@ -77,6 +79,7 @@ __all__ = [
     "merge_attention",
     "norm_backward",
     "paged_attention",
+    "paged_cache",
     "plan_scope",
     "prune",
     "qkv_attention",

@@ -12,9 +12,11 @@ class PortableLauncher final : public Launcher {
     tile_.slice_values(traits, wide_type || has_codes ? 128 : 256);
     // A second strip halves the traffic from shared memory, if its accumulators fit the registers. For Blackwell
     // the compiler needs a few more than there are.
-    const bool roomy = size_of(traits.element) == 2 && tile_.slice_channels <= 128 && !traits.has_bias && !traits.has_mask &&
-                       traits.dropout == device::kNoDropout && !traits.score_mod && !traits.mask_mod;
-    strips_ = knobs.choose("strips", roomy && traits.key_channels <= 128 && gpu_.architecture < 100 ? 2 : 1, 1, has_codes ? 1 : 2);
+    const bool roomy = size_of(traits.element) == 2 && tile_.slice_channels <= 128 && !traits.has_bias &&
+                       !traits.has_mask && traits.dropout == device::kNoDropout && !traits.score_mod &&
+                       !traits.mask_mod;
+    strips_ = knobs.choose("strips", roomy && traits.key_channels <= 128 && gpu_.architecture < 100 ? 2 : 1, 1,
+                           has_codes ? 1 : 2);
     warps_ = 4;
     tile_.keys = has_codes ? device::kScaleBlock : wide_type || strips_ * tile_.slice_channels > 192 ? 32 : 64;
     while (shared_bytes() > gpu_.shared_bytes_per_block && (tile_.keys > 16 || warps_ > 1)) {
@@ -57,7 +59,9 @@ class PortableLauncher final : public Launcher {
 
  private:
   int shared_bytes() const {
-    const auto row_bytes = [&](int channels) { return round_up(round_up(channels, 16) * size_of(traits_.element), 32); };
+    const auto row_bytes = [&](int channels) {
+      return round_up(round_up(channels, 16) * size_of(traits_.element), 32);
+    };
     return (16 * strips_ * warps_ + tile_.keys) * row_bytes(traits_.key_channels) +
            tile_.keys * (row_bytes(tile_.slice_channels) + (traits_.element == f32 ? 16 : 0));
   }

@@ -14,7 +14,8 @@ struct PortableForward {
   using T = typename Config::Element;
   static constexpr bool kHasCodes = sizeof(T) == 1;
   static constexpr int kStrips = Config::kStrips, kKeys = Config::kBlockKeys, kThreads = Config::kWarps * kWarpSize;
-  static constexpr int kRows = 16 * kStrips * Config::kWarps, kDepth = round_up(Config::kKeyChannels, kHasCodes ? 32 : 16);
+  static constexpr int kRows = 16 * kStrips * Config::kWarps,
+                       kDepth = round_up(Config::kKeyChannels, kHasCodes ? 32 : 16);
 
   struct Shared {
     PermutedTile<T, kRows, kDepth> q;

@@ -1,0 +1,1 @@
+"""What `accelerate` puts into Hugging Face models."""
