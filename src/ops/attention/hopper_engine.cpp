@@ -4,6 +4,7 @@
 #include "core/arithmetic.hpp"
 #include "ops/attention/block_mask.hpp"
 #include "ops/attention/restaging.hpp"
+#include "ops/attention/short_tiles.hpp"
 #include "runtime/tensor_map.hpp"
 
 namespace warploom::attention_ops {
@@ -32,7 +33,7 @@ device::KeyLoad key_load_for(const Traits& traits) {
 
 class HopperLauncher final : public Launcher {
  public:
-  HopperLauncher(const Traits& traits, GpuInfo gpu, Knobs& knobs)
+  HopperLauncher(const Traits& traits, const ShortTiles& usual, GpuInfo gpu, Knobs& knobs)
       : traits_(traits), gpu_(std::move(gpu)), key_load_(key_load_for(traits)) {
     tile_.slice_values(traits, 256);
     // Codes take wide values in two equal pieces.
@@ -40,31 +41,33 @@ class HopperLauncher final : public Launcher {
     const bool narrow = traits.key_channels <= 64 && traits.value_channels <= 64 && !traits.has_bias &&
                         !traits.follows_blocks() && traits.dropout != device::kGiven &&
                         key_load_ != device::kLoadByThreads;
-    warpgroups_ = knobs.choose("warpgroups", narrow ? 3 : 2, 1, 4);
-    resident_ = knobs.choose("resident_blocks", 1, 1, 8 / (warpgroups_ + 1));
-    const int may_overlap = !has_codes() || tile_.slice_channels <= 128 ? 1 : 0;
-    overlaps_ = knobs.choose("overlaps", has_codes() && narrow ? 0 : may_overlap, 0, may_overlap) != 0;
+    warpgroups_ = knobs.choose("warpgroups", usual.warpgroups != 0 ? usual.warpgroups : narrow ? 3 : 2, 1, 4);
     tile_.rows = 64 * warpgroups_;
     tile_.staged = static_cast<device::Staged>(traits.key_channels <= 256 ? traits.stageable : 0);
-    const int room = (gpu_.shared_bytes_per_block + 1024) / resident_ - 1024;
+    tile_.keys = 64;
+    resident_ = warpgroups_ == usual.warpgroups ? usual.resident_blocks : 1;
+    while (resident_ > 1 && (shared_bytes() > room() || spare_registers() < 0)) --resident_;
+    resident_ = knobs.choose("resident_blocks", resident_, 1, 8 / (warpgroups_ + 1));
+    const int may_overlap = !has_codes() || tile_.slice_channels <= 128 ? 1 : 0;
+    overlaps_ = knobs.choose("overlaps", has_codes() && warpgroups_ > 2 ? 0 : may_overlap, 0, may_overlap) != 0;
 
-    tile_.keys = 128;
+    tile_.keys = usual.keys;
     const int fewest_keys = has_codes() ? 64 : 16;
-    while (tile_.keys > fewest_keys && (shared_bytes() > room || spare_registers() < 0))
+    while (tile_.keys > fewest_keys && (shared_bytes() > room() || spare_registers() < 0))
       tile_.keys -= traits.follows_blocks() || has_codes() ? tile_.keys / 2 : 16;
     tile_.keys = knobs.choose("block_keys", tile_.keys, fewest_keys, has_codes() ? 128 : 256, fewest_keys);
     // A third stage hides a miss in L2, and the producer's pause between tiles.
     stages_ = 3;
-    stages_ = knobs.choose("stages", shared_bytes() <= room ? 3 : 2, 2, 6);
+    stages_ = knobs.choose("stages", shared_bytes() <= room() ? 3 : 2, 2, 6);
     query_stages_ = 2;
     query_stages_ =
-        knobs.choose("query_stages", (has_codes() || resident_ > 1) && shared_bytes() <= room ? 2 : 1, 1, 5);
+        knobs.choose("query_stages", (has_codes() || usual.warpgroups != 0) && shared_bytes() <= room() ? 2 : 1, 1, 5);
     const int may_hold = has_codes() ? 0 : 1;
     query_in_registers_ = knobs.choose("query_in_registers",
                                        spare_registers() >= traits.key_channels / 4 ? may_hold : 0, 0, may_hold) != 0;
     x_ = knobs.choose("x", 0, 0, 255);
     schedule_ = static_cast<Schedule>(knobs.choose("schedule", kAutomatic, kAutomatic, kPaired));
-    knobs.require(shared_bytes() <= room, "its tiles exceed shared memory");
+    knobs.require(shared_bytes() <= room(), "its tiles exceed shared memory");
     tile_.require_fit_to_blocks(traits, knobs);
     knobs.require(!traits.follows_blocks() || schedule_ != kPaired, "with a mask, tiles cannot share their loads");
     knobs.require(spare_registers() >= -16, "its accumulators exceed the registers");
@@ -146,6 +149,7 @@ class HopperLauncher final : public Launcher {
   }
 
   bool has_codes() const { return is_code(traits_.element); }
+  int room() const { return (gpu_.shared_bytes_per_block + 1024) / resident_ - 1024; }
   int at_once() const { return gpu_.multiprocessors * resident_; }
 
   int line_for(int channels) const {
@@ -221,7 +225,9 @@ class HopperEngine final : public Engine {
   std::unique_ptr<Launcher> configure(const Operation& operation, const GpuInfo& gpu, Knobs& knobs) const override {
     const Traits& traits = as_problem(operation).traits;
     const ForwardSteps steps = steps_for(traits);
-    return steps.before(std::make_unique<HopperLauncher>(steps.after(traits), gpu, knobs), traits);
+    return steps.before(
+        std::make_unique<HopperLauncher>(steps.after(traits), short_tiles_of(operation.size_class(gpu)), gpu, knobs),
+        traits);
   }
 };
 

@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.hpp"
 #include "ops/attention/arguments.cuh"
+#include "ops/attention/short_tiles.hpp"
 #include "runtime/kernel_views.hpp"
 #include "runtime/tensor_map.hpp"
 
@@ -302,15 +303,15 @@ std::vector<Tensor> Problem::results() const {
   return all;
 }
 
-int Problem::size_class(const GpuInfo& /*gpu*/) const {
+int Problem::size_class(const GpuInfo& gpu) const {
   if (queries.capacity <= kFewQueries) return kShort;
-  if (!queries.lengths && !queries.offsets) return kLong;
+  if (!queries.lengths && !queries.offsets) return forward_size_class(*this, gpu);
   // Which kernel a sequence meets may then depend on its own length alone.
   if (traits.batch_invariant) return kMixed;
   if (queries.packed && queries.capacity <= 2 * batch) return kShort;
   // With no more keys than queries, the short sequences are too little work for two more launches.
   const auto total = [&](const Lengths& side) { return side.capacity * std::int64_t{side.packed ? 1 : batch}; };
-  return total(keys) > 2 * total(queries) ? kMixed : kLong;
+  return total(keys) > 2 * total(queries) ? kMixed : forward_size_class(*this, gpu);
 }
 
 bool is_chunked(const Tensor& rows) {

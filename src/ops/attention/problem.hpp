@@ -47,8 +47,8 @@ struct Traits : cache_ops::CacheTraits {
   bool follows_blocks() const { return has_block_mask || derives_blocks(); }
 };
 
-/// Which kernels the query lengths favour.
-enum SizeClass { kLong, kShort, kMixed };
+/// Which kernels the lengths favour. `kShort` is for decode. Classes from `kShortTiles` on are in short_tiles.hpp.
+enum SizeClass { kLong, kShort, kMixed, kShortTiles };
 
 /// The queries' or the keys' lengths.
 struct Lengths {
