@@ -40,7 +40,7 @@ struct Knob {
 
 struct KernelInfo {
   std::string name;
-  std::string origin;  ///< "memory", "disk" or "compiled".
+  std::string origin;  ///< "memory", "bundle", "disk" or "compiled".
   int registers = 0;
   int spilled_bytes = 0;          ///< Per thread, in local memory.
   bool serialised_wgmma = false;  ///< The compiler had to wait after each asynchronous product.

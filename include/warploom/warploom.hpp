@@ -8,6 +8,7 @@
 #include "warploom/error.hpp"
 #include "warploom/expr.hpp"
 #include "warploom/graph.hpp"
+#include "warploom/kernels.hpp"
 #include "warploom/kv_cache.hpp"
 #include "warploom/matmul.hpp"
 #include "warploom/norm.hpp"

@@ -1,3 +1,4 @@
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -41,6 +42,13 @@ void bind_system(nb::module_& module) {
       nb::arg("gpu").none(),
       "Whether a finished operation on that GPU (None: the CPU) met a bad index or length since the last call.\n\n"
       "Clears the flag. It does not wait for queued work.");
+  module.def(
+      "load_bundle", [](const std::filesystem::path& path) { return load_bundle(path).kernels; }, nb::arg("path"),
+      unlocked,
+      "Takes kernels from this file from now on, and says how many it has. A bundle is code: load only one that you "
+      "trust.");
+  module.def("forbid_compiling", forbid_compiling, nb::arg("forbidden") = true,
+             "Makes a call fail if it needs a kernel that is neither loaded nor in a bundle.");
   module.def("run_command", cli::run, unlocked);
 }
 

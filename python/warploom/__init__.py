@@ -7,7 +7,7 @@ from warploom import _core, expr
 from warploom._accelerate import accelerate, paged_cache
 from warploom._activation import activate, activate_backward, gelu, relu, silu
 from warploom._attention import attention, attention_backward, fp8_attention, merge_attention
-from warploom._core import gpu_count, take_index_error, tuning_store
+from warploom._core import forbid_compiling, gpu_count, load_bundle, take_index_error, tuning_store
 from warploom._drop_in import (
     flash_attn_func,
     flash_attn_varlen_func,
@@ -65,6 +65,7 @@ __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "forbid_compiling",
     "fp8_attention",
     "gelu",
     "gpu_count",
@@ -75,6 +76,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "list_plans",
+    "load_bundle",
     "matmul",
     "merge_attention",
     "norm_backward",

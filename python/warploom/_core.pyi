@@ -1,9 +1,12 @@
 from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
 from typing import Any
 
 DTYPE_NAMES: tuple[str, ...]
 
 def version() -> str: ...
+def load_bundle(path: str | PathLike[str]) -> int: ...
+def forbid_compiling(forbidden: bool = True) -> None: ...
 def gpu_count() -> int:
     """How many NVIDIA GPUs this process sees; zero if there is no driver."""
 

@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 
 #include "cli/bench_attention.hpp"
+#include "cli/kernels.hpp"
 #include "cli/tune.hpp"
 #include "warploom/system.hpp"
 
@@ -49,8 +50,13 @@ int run(const std::vector<std::string>& arguments) {
   CLI::App* tuning =
       app.add_subcommand("tune", "Find the fastest plan for each of a model's products. An interrupted run resumes");
   TuneCommand tune(*tuning);
+  CLI::App* compiling =
+      app.add_subcommand("compile", "Build a bundle of the kernels that recorded runs used. This needs no GPU");
+  CompileCommand compile(*compiling);
+  CLI::App* caching = app.add_subcommand("cache", "Count the cached kernels of each kind, or prune them");
+  CacheCommand cache(*caching);
   bool as_json = false;
-  for (CLI::App* command : {info, attention, tuning})
+  for (CLI::App* command : {info, attention, tuning, compiling, caching})
     command->add_flag("--json", as_json, "Print JSON instead of a table");
 
   try {
@@ -60,7 +66,10 @@ int run(const std::vector<std::string>& arguments) {
       tune.run(as_json);
       return std::fflush(stdout);
     }
-    const Report report = info->parsed() ? system_report() : bench_attention(attention_case);
+    const Report report = info->parsed()        ? system_report()
+                          : compiling->parsed() ? compile.run()
+                          : caching->parsed()   ? cache.run()
+                                                : bench_attention(attention_case);
     print(report, as_json);
     return report.value("correct", true) ? 0 : 1;
   } catch (const CLI::ParseError& error) {

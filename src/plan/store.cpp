@@ -12,6 +12,7 @@
 
 #include "core/fail.hpp"
 #include "plan/built_plan.hpp"
+#include "runtime/bundle.hpp"
 #include "runtime/diagnostics.hpp"
 #include "runtime/disk_cache.hpp"
 #include "runtime/files.hpp"
@@ -36,7 +37,7 @@ struct Entry {
   auto key() const { return std::tie(gpu, software, survey.operation, survey.sizes, survey.rows); }
 };
 
-std::string software() { return fmt::format("Warploom {}, NVRTC {:.8}", version(), compiler_identity().fingerprint); }
+std::string software() { return fmt::format("Warploom {}, NVRTC {:.8}", version(), kernels_compiler()); }
 
 Json json_of(const Candidate& candidate) {
   Json json{{"plan", candidate.plan}, {"microseconds", std::round(candidate.microseconds * 100) / 100}};

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "runtime/compiler.hpp"
+#include "warploom/kernels.hpp"
 
 namespace warploom {
 
@@ -12,7 +13,7 @@ namespace warploom {
 class DiskCache {
  public:
   /// Uses a folder for this user inside `root`. Kernels are code, so the cache is off if anyone else can write there.
-  explicit DiskCache(const std::filesystem::path& root);
+  explicit DiskCache(const std::filesystem::path& root, std::uint64_t most_bytes = UINT64_MAX);
 
   /// WARPLOOM_CACHE_DIR, else `warploom` in the user's cache folder.
   static const DiskCache& standard();
@@ -21,9 +22,13 @@ class DiskCache {
   const std::filesystem::path& directory() const { return directory_; }
   std::optional<CompiledKernel> find(const std::string& key) const;
   void store(const std::string& key, const CompiledKernel& kernel) const;
+  /// See `cached_kernels` and `prune_cache`.
+  std::vector<CachedKernel> entries() const;
+  void prune(std::uint64_t most_bytes) const;
 
  private:
   std::filesystem::path directory_;
+  std::uint64_t most_bytes_;
 };
 
 }  // namespace warploom

@@ -1,25 +1,24 @@
 #include "runtime/kernel_cache.hpp"
 
+#include <atomic>
 #include <cstdlib>
 #include <vector>
 
+#include "core/fail.hpp"
+#include "runtime/bundle.hpp"
 #include "runtime/diagnostics.hpp"
 #include "runtime/disk_cache.hpp"
-#include "runtime/embedded_sources.hpp"
 #include "runtime/files.hpp"
 #include "runtime/hash.hpp"
 #include "runtime/once_map.hpp"
+#include "runtime/record.hpp"
 
 namespace warploom {
 namespace {
 
-const std::string& templates_hash() {
-  static const std::string hash = [] {
-    std::string all;
-    for (const EmbeddedSource& file : embedded_sources()) all += fmt::format("{}\n{}\n", file.path, file.text);
-    return hash_hex(all);
-  }();
-  return hash;
+std::atomic<bool>& is_strict() {
+  static std::atomic<bool> strict = !environment("WARPLOOM_STRICT").empty() && environment("WARPLOOM_STRICT") != "0";
+  return strict;
 }
 
 /// Reads the N of "N suffix" in the assembler's report.
@@ -45,34 +44,54 @@ void dump(const std::string& name, const std::string& source, const CompiledKern
 
 }  // namespace
 
-KernelBinary obtain_kernel(const std::string& stem, const std::string& text, int architecture) {
-  // wgmma and setmaxnreg exist only on the "a" target.
-  std::vector<std::string> flags{fmt::format("-arch=sm_{}{}", architecture, architecture == 90 ? "a" : ""),
-                                 "-std=c++20", "-default-device", "--ptxas-options=-v"};
-  const std::string hash = hash_hex(
-      fmt::format("{} {} {} {}", compiler_identity().fingerprint, templates_hash(), fmt::join(flags, " "), text));
-  const std::string name = fmt::format("{}_{}", stem, hash);
+void forbid_compiling(bool forbidden) { is_strict() = forbidden; }
 
+KernelBinary binary_of(const std::string& name, const std::string& origin, CompiledKernel kernel) {
+  return {{.name = name,
+           .origin = origin,
+           .registers = number_before(kernel.report, " registers"),
+           .spilled_bytes = number_before(kernel.report, " bytes stack frame"),
+           .serialised_wgmma = kernel.report.find("are serialized") != std::string::npos},
+          std::make_shared<const std::string>(std::move(kernel.cubin))};
+}
+
+NamedKernel read_or_compile(const KernelRequest& request) {
+  const std::string name =
+      fmt::format("{}_{}", request.stem, hash_hex(compiler_identity().fingerprint + request.key()));
+  if (std::optional<CompiledKernel> kernel = DiskCache::standard().find(name)) return {name, *std::move(kernel), true};
+  std::vector<std::string> flags = request.flags();
+  flags.push_back("-DWL_KERNEL_NAME=" + name);
+  NamedKernel made{name, compile(request.text, flags)};
+  DiskCache::standard().store(name, made.kernel);
+  return made;
+}
+
+KernelBinary obtain_kernel(const std::string& stem, const std::string& text, int architecture) {
+  const KernelRequest request{stem, text, architecture};
   static auto& memory = *new OnceMap<std::string, KernelBinary>;
   std::string origin = "memory";
-  KernelBinary binary = memory.get(name, [&] {
+  KernelBinary binary = memory.get(request.key(), [&] {
     Stopwatch stopwatch;
-    std::optional<CompiledKernel> kernel = DiskCache::standard().find(name);
-    origin = kernel ? "disk" : "compiled";
-    if (!kernel) {
-      flags.push_back("-DWL_KERNEL_NAME=" + name);
-      kernel = compile(text, flags);
-      DiskCache::standard().store(name, *kernel);
+    std::optional<KernelBinary> found = find_in_bundles(request);
+    // The disk is no safe source either: its entries come and go.
+    if (!found && is_strict()) {
+      fail(ErrorKind::compilation,
+           "this call needs a kernel ({} for sm_{}) that no bundle has, and compiling is forbidden. Record such a call "
+           "with WARPLOOM_RECORD, and give that to `warploom compile`",
+           stem, architecture);
     }
-    const KernelInfo info{.name = name,
-                          .origin = origin,
-                          .registers = number_before(kernel->report, " registers"),
-                          .spilled_bytes = number_before(kernel->report, " bytes stack frame"),
-                          .serialised_wgmma = kernel->report.find("are serialized") != std::string::npos};
-    log_line("{}: {} in {:.1f} ms; {} registers, {} bytes spilled", name, origin == "disk" ? "read from disk" : origin,
-             stopwatch.lap() / 1e3, info.registers, info.spilled_bytes);
-    dump(name, text, *kernel);
-    return KernelBinary{info, std::make_shared<const std::string>(std::move(kernel->cubin))};
+    if (!found) {
+      NamedKernel made = read_or_compile(request);
+      dump(made.name, text, made.kernel);
+      found = binary_of(made.name, made.was_on_disk ? "disk" : "compiled", std::move(made.kernel));
+    }
+    add_to_record(request);
+    const KernelInfo& info = found->info;
+    origin = info.origin;
+    log_line("{}: {} in {:.1f} ms; {} registers, {} bytes spilled", info.name,
+             origin == "compiled" ? origin : "read from " + origin, stopwatch.lap() / 1e3, info.registers,
+             info.spilled_bytes);
+    return *std::move(found);
   });
   binary.info.origin = origin;
   return binary;

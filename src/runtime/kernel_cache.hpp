@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "runtime/compiler.hpp"
+#include "runtime/kernel_request.hpp"
 #include "warploom/plan.hpp"
 
 namespace warploom {
@@ -12,8 +13,18 @@ struct KernelBinary {
   std::shared_ptr<const std::string> cubin;
 };
 
-/// Looks in memory, then on disk, then compiles. Threads compile different kernels at once, and one kernel once.
-/// `text` defines the entry point WL_KERNEL_NAME, whose name will start with `stem`.
+KernelBinary binary_of(const std::string& name, const std::string& origin, CompiledKernel kernel);
+
+struct NamedKernel {
+  std::string name;
+  CompiledKernel kernel;
+  bool was_on_disk = false;
+};
+
+NamedKernel read_or_compile(const KernelRequest& request);
+
+/// Looks in memory, in bundles and on disk, and then compiles. Threads compile different kernels at once, and one
+/// kernel once. `text` defines the entry point WL_KERNEL_NAME, whose name will start with `stem`.
 KernelBinary obtain_kernel(const std::string& stem, const std::string& text, int architecture);
 
 }  // namespace warploom

@@ -82,3 +82,40 @@ def test_log_and_dump_switches(gpu):
     files = {path.suffix: path for path in gpu["WARPLOOM_DUMP_DIR"].iterdir()}
     assert "kKeyChannels = 16" in files[".cu"].read_text()
     assert "mma.sync" in files[".ptx"].read_text()
+
+
+def test_a_recorded_run_needs_no_nvrtc_with_its_bundle(gpu, tmp_path):
+    record, bundle = tmp_path / "my record", tmp_path / "my bundle"
+    origin(command(*SMALL, WARPLOOM_RECORD=record, **gpu))
+    # As an editor on Windows would save it.
+    record.write_bytes(b"\xef\xbb\xbf" + record.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    made = command(
+        "compile",
+        record,
+        record,
+        "-o",
+        bundle,
+        "--json",
+        CUDA_VISIBLE_DEVICES="",
+        WARPLOOM_CACHE_DIR=tmp_path / "other",
+    )
+    assert json.loads(made.stdout)["kernels"] == 1
+
+    server = gpu | {"WARPLOOM_BUNDLE": bundle, "WARPLOOM_NVRTC": "/no/such/file", "WARPLOOM_STRICT": 1}
+    assert origin(command(*SMALL, **server)) == "bundle"
+    assert "compiling is forbidden" in command(*SMALL, "--alibi", **server).stderr
+    assert warploom.load_bundle(bundle) == 1
+    with pytest.raises(warploom.InvalidArgumentError, match="is not a bundle"):
+        warploom.load_bundle(record)
+
+
+def test_the_cache_is_listed_pruned_and_capped(gpu):
+    def listed(*arguments):
+        return json.loads(command("cache", "--json", *arguments, **gpu).stdout)
+
+    origin(command(*SMALL, **gpu))
+    assert listed("--prune=1")["attention_portable"] == 1
+    assert listed("--prune=0") == {"kernels": 0, "bytes": 0}
+    origin(command(*SMALL, WARPLOOM_CACHE_MIB=0, **gpu))
+    assert listed()["kernels"] == 0
+    assert "WARPLOOM_CACHE_MIB is '2GB'" in command("cache", WARPLOOM_CACHE_MIB="2GB", **gpu).stderr

@@ -55,6 +55,23 @@ TEST_F(DiskCacheTest, TrustsNothingThatOthersCanWrite) {
   EXPECT_TRUE(DiskCache(root).directory().empty());
 }
 
+TEST_F(DiskCacheTest, DropsTheLeastRecentlyUsedPastItsLimit) {
+  const auto key = [](int number) { return fmt::format("kernel_{:032}", number); };
+  for (int number = 0; number < 3; ++number) {
+    cache.store(key(number), kernel);
+    fs::last_write_time(cache.directory() / key(number),
+                        fs::file_time_type::clock::now() - std::chrono::hours(3 - number));
+  }
+  std::ofstream(cache.directory() / "tuning.json") << std::string(1000, ' ');
+  const DiskCache limited(root, 3 * cache.entries()[0].bytes);
+  EXPECT_TRUE(limited.find(key(0)));
+  limited.store(key(3), kernel);
+  for (int number = 0; number < 4; ++number) EXPECT_EQ(limited.find(key(number)).has_value(), number != 1);
+  limited.prune(0);
+  EXPECT_TRUE(limited.entries().empty());
+  EXPECT_TRUE(fs::exists(cache.directory() / "tuning.json"));
+}
+
 TEST_F(DiskCacheTest, AFolderThatCannotBeMadeTurnsItOff) {
   std::ofstream(root / "file") << "in the way";
   const DiskCache blocked(root / "file" / "cache");
