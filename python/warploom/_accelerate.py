@@ -52,8 +52,8 @@ def accelerate(
 ) -> Any:
     """Changes `model` in place, and returns it. Its parameters keep their names and values.
 
-    The report is printed to standard error if `verbose`, and kept as `model.warploom_report`. Calling this again changes
-    the options.
+    The report is printed to standard error if `verbose`, and kept as `model.warploom_report`. Calling this again
+    changes the options.
 
     Args:
         cache_format: Of the paged cache, for decoders.

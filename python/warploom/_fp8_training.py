@@ -102,10 +102,14 @@ def _quantized(x: Any, how: Quantization, scale: Any, **options: Any) -> Any:
     return quantize(x, how, scale=scale, **options)
 
 
+def _detached(tensors: tuple[Any, ...]) -> list[Any]:
+    return [x if x is None else x.detach() for x in tensors]
+
+
 class _Product(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, state: Fp8State, before: Norm | Activate | None, dtype: Any, *tensors: Any) -> Any:
-        x, weight, bias, residual, norm_weight, norm_bias = (x if x is None else x.detach() for x in tensors)
+        x, weight, bias, residual, norm_weight, norm_bias = _detached(tensors)
         needs = ctx.needs_input_grad[3:]
         ctx.needs_input = needs[0] or needs[4] or needs[5]
         if before is None:
@@ -150,6 +154,4 @@ def fp8_linear(
     with torch.autocast(x.device.type, enabled=False):
         tensors = x, weight, bias, residual, *norm_parameters
         # With this, a forward call knows that nothing will need its transposes.
-        if not torch.is_grad_enabled():
-            tensors = tuple(x if x is None else x.detach() for x in tensors)
-        return _Product.apply(state, before, dtype, *tensors)
+        return _Product.apply(state, before, dtype, *(tensors if torch.is_grad_enabled() else _detached(tensors)))

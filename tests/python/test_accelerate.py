@@ -252,3 +252,6 @@ def test_mistakes_are_named():
         fast(ids[:1], past_key_values=cache)
     with pytest.raises(warploom.InvalidArgumentError, match=r"expected \[2, 6\]"):
         fast(ids, attention_mask=ids, past_key_values=cache)
+    with pytest.raises(IndexError):
+        fast(ids[:, :1] + 1000, past_key_values=cache)
+    assert (cache.get_seq_length(), cache.lengths.tolist()) == (3, [3, 3])

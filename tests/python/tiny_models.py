@@ -19,7 +19,9 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 SCALED = {"rope_theta": 5000.0, "original_max_position_embeddings": 32}
 DECODERS = {
     "llama": lambda: hf.LlamaConfig(**DECODER, rope_parameters=LLAMA3 | SCALED, tie_word_embeddings=True),
-    "dynamic_rope": lambda: hf.LlamaConfig(**DECODER, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
+    "dynamic_rope": lambda: hf.LlamaConfig(
+        **DECODER, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    ),
     "mistral": lambda: hf.MistralConfig(**DECODER, sliding_window=9),
     "qwen2": lambda: hf.Qwen2Config(
         **DECODER, use_sliding_window=True, sliding_window=7, max_window_layers=1, max_position_embeddings=128,
@@ -29,7 +31,8 @@ DECODERS = {
     "mixtral": lambda: hf.MixtralConfig(**DECODER, num_local_experts=4),
     "qwen3_moe": lambda: hf.Qwen3MoeConfig(**DECODER, num_experts=6, num_experts_per_tok=3, moe_intermediate_size=128),
     "gpt2": lambda: hf.GPT2Config(
-        vocab_size=300, n_embd=128, n_layer=2, n_head=2, initializer_range=0.08, bos_token_id=1, eos_token_id=None, pad_token_id=0,
+        vocab_size=300, n_embd=128, n_layer=2, n_head=2, initializer_range=0.08,
+        bos_token_id=1, eos_token_id=None, pad_token_id=0,
     ),
 }  # fmt: skip
 T5 = {"vocab_size": 300, "d_model": 128, "d_ff": 256, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0}

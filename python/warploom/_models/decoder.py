@@ -1,6 +1,7 @@
 """Decoders over the paged cache: prompts with no padding, and single steps as CUDA graphs."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -115,11 +116,12 @@ class Decoder(Replacement):
     ) -> Any:
         if (input_ids is None) == (inputs_embeds is None):
             raise InvalidArgumentError("expected exactly one of input_ids and inputs_embeds")
-        name, tokens = ("inputs_embeds", inputs_embeds) if input_ids is None else ("input_ids", input_ids)
+        tokens = inputs_embeds if input_ids is None else input_ids
         (batch, count), past = tokens.shape[:2], cache.positions
         if attention_mask is not None and attention_mask.shape != (batch, past + count):
             raise InvalidArgumentError(
-                f"attention_mask has shape {list(attention_mask.shape)}; with a Warploom cache, expected {[batch, past + count]}"
+                f"attention_mask has shape {list(attention_mask.shape)};"
+                f" with a Warploom cache, expected {[batch, past + count]}"
             )
         cache.reserve(batch, count, tokens.device)
         real = None if attention_mask is None else attention_mask[:, past:].to(tokens.device)
@@ -128,46 +130,43 @@ class Decoder(Replacement):
         elif position_ids is None:
             position_ids = torch.arange(past, past + count, device=tokens.device)[None]
 
-        def run(layout: Batch, tokens: Any, positions: Any, **others: Any) -> Any:
-            # With four axes, transformers passes a mask on as it is. No layer reads this one.
-            inputs = {name: tokens, "position_ids": positions, "attention_mask": layout.lengths[None, None, None]}
-            return super(Decoder, self).forward(
-                **inputs, **(options | others), use_cache=False, return_dict=True, warploom_batch=layout
-            )
-
-        def run_padded(tokens: Any, positions: Any, real: Any) -> Any:
-            new_tokens = None if real is None else (real[:, 0] != 0).int()
-            cache.lengths += count if new_tokens is None else new_tokens
-            return run(Batch(cache.lengths, None, cache, new_tokens), tokens, positions)
-
-        lengths_before = None if count == 1 else cache.lengths.clone()
-        try:
-            if count > 1 and (real is not None or self.warploom.batch_invariant):
-                packing = Packing(tokens.new_ones(batch, count, dtype=torch.bool) if real is None else real != 0)
-                cache.lengths += packing.counts
-                types = (
-                    {}
-                    if options.get("token_type_ids") is None
-                    else {"token_type_ids": packing.pack(options["token_type_ids"])}
-                )
-                output = run(
-                    Batch(cache.lengths, packing.offsets, cache),
-                    packing.pack(tokens),
-                    packing.pack(position_ids),
-                    **types,
-                )
-                output.last_hidden_state = packing.unpack(output.last_hidden_state)
-                if output.hidden_states is not None:
-                    output.hidden_states = tuple(x if x is None else packing.unpack(x) for x in output.hidden_states)
-            elif count == 1 and (step := self._recorded_step(cache, (tokens, position_ids, real), options)):
-                output = step(run_padded, tokens, position_ids, real)
-            else:
-                output = run_padded(tokens, position_ids, real)
-        except BaseException:
-            if lengths_before is not None:
-                cache.lengths.copy_(lengths_before)
-            raise
+        inputs = tokens, position_ids, real
+        if count > 1 and (real is not None or self.warploom.batch_invariant):
+            output = self._run_packed(cache, options, *inputs)
+        elif count == 1 and (step := self._recorded_step(cache, inputs, options)):
+            output = step(partial(self._run_rows, cache, options), *inputs)
+        else:
+            output = self._run_rows(cache, options, *inputs)
         cache.positions, cache.last_mask = past + count, attention_mask
+        return output
+
+    def _run_layers(self, batch: Batch, added: Any, options: dict[str, Any], tokens: Any, positions: Any) -> Any:
+        """`added` is how many tokens each sequence gains, unless this fails."""
+        # With four axes, transformers passes a mask on as it is. No layer reads this one.
+        inputs = {"position_ids": positions, "attention_mask": batch.lengths[None, None, None]}
+        inputs["inputs_embeds" if tokens.is_floating_point() else "input_ids"] = tokens
+        batch.lengths += added
+        try:
+            return super().forward(**inputs, **options, use_cache=False, return_dict=True, warploom_batch=batch)
+        except BaseException:
+            batch.lengths -= added
+            raise
+
+    def _run_rows(self, cache: PagedCache, options: dict[str, Any], tokens: Any, positions: Any, real: Any) -> Any:
+        """For one position, or several with no padding."""
+        new_tokens = None if real is None else (real[:, 0] != 0).int()
+        added = tokens.size(1) if new_tokens is None else new_tokens
+        return self._run_layers(Batch(cache.lengths, None, cache, new_tokens), added, options, tokens, positions)
+
+    def _run_packed(self, cache: PagedCache, options: dict[str, Any], tokens: Any, positions: Any, real: Any) -> Any:
+        packing = Packing(tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if real is None else real != 0)
+        if options.get("token_type_ids") is not None:
+            options["token_type_ids"] = packing.pack(options["token_type_ids"])
+        batch = Batch(cache.lengths, packing.offsets, cache)
+        output = self._run_layers(batch, packing.counts, options, packing.pack(tokens), packing.pack(positions))
+        output.last_hidden_state = packing.unpack(output.last_hidden_state)
+        if output.hidden_states is not None:
+            output.hidden_states = tuple(x if x is None else packing.unpack(x) for x in output.hidden_states)
         return output
 
     def _recorded_step(self, cache: PagedCache, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:

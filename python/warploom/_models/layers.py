@@ -23,7 +23,8 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def _activation_of(module: Any) -> Activation | None:
+def _activation_of(module: Any) -> Any:
+    """An `Activation`, or None."""
     return next(
         (_ACTIVATIONS[name] for child in module.children() if (name := type(child).__name__) in _ACTIVATIONS), None
     )

@@ -75,7 +75,7 @@ class QuantizedCopy:
         self.key: Any = None
         self.copy: Any = None
 
-    def of(self, weights: Sequence[Any], format: str) -> Any:
+    def of(self, weights: Sequence[Any], format: str | None) -> Any:
         key = format, [(x.data_ptr(), 0 if x.is_inference() else x._version) for x in weights]
         if key != self.key:
             whole = _joined(weights).detach()

@@ -35,22 +35,22 @@ class Replacement(Base):  # type: ignore[misc]
 
 
 @cache
-def _derived(replacement: type[Replacement], original: type[Any]) -> type[Any]:
+def _derived(replacement: Any, original: Any) -> type[Any]:
     derived = type(original.__name__, (replacement, original), {})
     # transformers looks classes up by their full names.
     derived.__module__, derived.__qualname__ = original.__module__, original.__qualname__
     return derived
 
 
-def _blank(replacement: type[Replacement], original: type[Any]) -> Any:
+def _blank(replacement: Any, original: Any) -> Any:
     return object.__new__(_derived(replacement, original))
 
 
-def original_class(module: Any) -> type[Any]:
+def original_class(module: Any) -> Any:
     return type(module).__bases__[1] if isinstance(module, Replacement) else type(module)
 
 
-def swap(module: Any, replacement: type[Replacement], options: Options) -> None:
+def swap(module: Any, replacement: Any, options: Options) -> None:
     module.__class__ = _derived(replacement, original_class(module))
     module.warploom = options
     module.prepare()

@@ -69,6 +69,7 @@ KernelSource forward_source(std::string_view name, std::string_view file, const 
   return add_mask_rule(source, traits.mask_mod, traits.score_mod.tables())
       .type("Output", traits.out_type)
       .constant("kEncodes", traits.encodes)
+      .constant("kInterleaved", traits.interleaved)
       .constant("kInterleavedOutput", traits.interleaved_output)
       .constant("kScaling", int{traits.scaling})
       .constant("kPlainScores", leaves_factor_out(traits) && !traits.has_softcap)

@@ -30,10 +30,6 @@ class HopperConsumer : HopperLayout<Config> {
       start_values(accumulate);
       turns.pass();
       finish_scores<1>();
-      if constexpr (Config::kX & 1) {
-        pin(scores_);
-        v_cursor_.wait_until_full(kHasCodes ? shared_.turned_pipeline : shared_.v_pipeline);
-      }
       finish_values();
       round_weights();
     };

@@ -65,7 +65,6 @@ class HopperLauncher final : public Launcher {
     const int may_hold = has_codes() ? 0 : 1;
     query_in_registers_ = knobs.choose("query_in_registers",
                                        spare_registers() >= traits.key_channels / 4 ? may_hold : 0, 0, may_hold) != 0;
-    x_ = knobs.choose("x", 0, 0, 255);
     schedule_ = static_cast<Schedule>(knobs.choose("schedule", kAutomatic, kAutomatic, kPaired));
     knobs.require(shared_bytes() <= room(), "its tiles exceed shared memory");
     tile_.require_fit_to_blocks(traits, knobs);
@@ -84,11 +83,9 @@ class HopperLauncher final : public Launcher {
                             .constant("kStages", stages_)
                             .constant("kResidentBlocks", resident_)
                             .constant("kOverlaps", overlaps_)
-                            .constant("kX", x_)
                             .constant("kQueryStages", query_stages_)
                             .constant("kKeyLine", key_line())
                             .constant("kValueLine", value_line())
-                            .constant("kInterleaved", traits_.interleaved)
                             .constant("kKeyLoad", key_load_)
                             .constant("kQueryInRegisters", query_in_registers_)
                             .constant("kProducerRegisters", registers().producer)
@@ -195,7 +192,7 @@ class HopperLauncher final : public Launcher {
   GpuInfo gpu_;
   device::KeyLoad key_load_;
   TileShape tile_;
-  int x_ = 0, warpgroups_ = 0, resident_ = 1, stages_ = 2, query_stages_ = 1;
+  int warpgroups_ = 0, resident_ = 1, stages_ = 2, query_stages_ = 1;
   bool overlaps_ = true, query_in_registers_ = false;
   Schedule schedule_ = kAutomatic;
 };

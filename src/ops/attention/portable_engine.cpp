@@ -84,8 +84,8 @@ class PortableEngine final : public Engine {
 
   std::unique_ptr<Launcher> configure(const Operation& operation, const GpuInfo& gpu, Knobs& knobs) const override {
     const Traits& traits = as_problem(operation).traits;
-    const bool takes_codes = traits.scaling == device::kByHead && !traits.interleaved && traits.key_channels <= 256 &&
-                             (traits.element == i8 || gpu.architecture >= 89);
+    const bool takes_codes = traits.scaling == device::kByHead && (!traits.interleaved || traits.aligned) &&
+                             traits.key_channels <= 256 && (traits.element == i8 || gpu.architecture >= 89);
     const ForwardSteps steps{.widens = is_code(traits.element) && !takes_codes};
     return steps.before(std::make_unique<PortableLauncher>(steps.after(traits), gpu, knobs), traits);
   }

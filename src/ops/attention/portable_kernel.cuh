@@ -26,6 +26,19 @@ struct PortableForward {
   };
   static_assert(sizeof(Shared) == Config::kSharedBytes);
 
+  /// `source` starts at the tile's first row, and `first_channel` counts over all heads.
+  template <class Tile>
+  static WL_DEVICE void start_interleaved_copy(Tile& tile, const Strided& view, const MatrixView<T>& source,
+                                               int first_channel) {
+    constexpr int kChunks = Tile::kColumns / 16;
+    for (int i = static_cast<int>(threadIdx.x); i < Tile::kRows * kChunks; i += kThreads) {
+      const int row = i / kChunks, column = i % kChunks * 16;
+      ptx::copy_chunk(shared_address(tile.chunk(row, column)),
+                      source.data + row * view.row + interleaved_offset(view, first_channel + column),
+                      row < source.rows && column < source.columns ? 16 : 0);
+    }
+  }
+
   static WL_DEVICE void run(const ForwardArguments& args) {
     ptx::wait_for_previous_kernel();
     const TileOrder<Config> order(args, kRows);
@@ -37,17 +50,27 @@ struct PortableForward {
     const KeyRange range{first_wanted_key<Config>(args, work), sequence.keys};
     const auto start_copy = [&](auto& tile, const Pool& pool, int group, int first_key, int first_channel,
                                 int channels) {
-      CacheReader<Config, kThreads>(pool, args.cache.error_flag, sequence.batch, work.head / group, range,
-                                    sequence.key_start)
-          .start_fill(tile, first_key, first_channel, channels);
+      if constexpr (Config::kInterleaved) {
+        const T* first = address_of<T>(pool.rows, 0, 0, sequence.key_start + first_key);
+        start_interleaved_copy(tile, pool.rows, {.data = first, .rows = sequence.keys - first_key, .columns = channels},
+                               work.head * Config::kKeyChannels + first_channel);
+      } else {
+        CacheReader<Config, kThreads>(pool, args.cache.error_flag, sequence.batch, work.head / group, range,
+                                      sequence.key_start)
+            .start_fill(tile, first_key, first_channel, channels);
+      }
       ptx::commit_copies();
     };
     const auto start_key_copy = [&](int first_key) {
       start_copy(shared.k, args.cache.keys, args.key_group, first_key, 0, Config::kKeyChannels);
     };
-    start_tile_copy<kThreads, Config::kAlignedQueries>(
-        shared.q, {row_address<T>(args.q, sequence, work.head, work.first_row), args.q.row, args.q.column,
-                   sequence.queries - work.first_row, Config::kKeyChannels});
+    const MatrixView<T> queries{row_address<T>(args.q, sequence, work.head, work.first_row), args.q.row, args.q.column,
+                                sequence.queries - work.first_row, Config::kKeyChannels};
+    if constexpr (Config::kInterleaved) {
+      start_interleaved_copy(shared.q, args.q, queries, work.head * Config::kKeyChannels);
+    } else {
+      start_tile_copy<kThreads, Config::kAlignedQueries>(shared.q, queries);
+    }
     BlockWalk<Config> walk(args, work);
     const int steps = max(walk.count(), 1);
     KeyStep next = walk.next();

@@ -243,7 +243,10 @@ void Problem::interleave(std::int64_t input_stride, std::int64_t output_stride) 
           x->shape(),
           {0, device::kInterleavedRun, 0, x == &out ? output_stride : input_stride},
           x->device()};
+  pools.keys.rows = by_position(k);
+  pools.values.rows = by_position(v);
   traits.interleaved = traits.interleaved_output = true;
+  traits.aligned &= input_stride % 16 == 0 && traits.key_channels % 16 == 0;
   traits.chunked_output &= output_stride % 16 == 0;
   traits.mappable_queries &= input_stride % 16 == 0 && traits.key_channels % device::kInterleavedRun == 0;
 }

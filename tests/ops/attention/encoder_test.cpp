@@ -93,8 +93,9 @@ void check_layout(QkvLayout layout, DType type, int heads, int channels, const s
            {workspace.on(Side::device).data(), plan.workspace_size()});
   synchronize(gpu());
   EXPECT_TRUE(out.guards_intact());
-  // An interleaved head that is not whole runs is widened, where a plain one is not.
-  const bool is_alike = layout != QkvLayout::interleaved || channels % 32 == 0 || channels % 16 != 0;
+  // An interleaved head may have to be widened where a plain one is not.
+  const bool is_alike =
+      layout != QkvLayout::interleaved || channels % 32 == 0 || (on_hopper() && engine.empty()) == (channels % 16 != 0);
   EXPECT_TRUE(rows_match(out.values(Side::device), laid_out({call.result()}).values(Side::device), 32,
                          is_alike ? 0 : 0.08, 50));
 
@@ -116,7 +117,7 @@ TEST(QkvLayouts, Packed) {
 TEST(QkvLayouts, Interleaved) {
   for (const auto& [heads, channels] : {std::pair{3, 64}, {2, 32}, {1, 96}, {2, 48}, {16, 26}})
     check_layout(QkvLayout::interleaved, i8, heads, channels);
-  check_layout(QkvLayout::interleaved, i8, 2, 64, "portable");
+  for (const int channels : {48, 64}) check_layout(QkvLayout::interleaved, i8, 2, channels, "portable");
 }
 
 TEST(QkvLayouts, AreChecked) {
