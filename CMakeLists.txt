@@ -47,6 +47,7 @@ add_library(Warploom::warploom ALIAS warploom)
 target_link_libraries(warploom PRIVATE warploom_objects warploom_kernels)
 target_include_directories(warploom PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_options(warploom PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 target_compile_features(warploom PUBLIC cxx_std_20)
 
 file(GLOB command_files CONFIGURE_DEPENDS src/cli/*.cpp)

@@ -105,8 +105,8 @@ WL_DEVICE void multiply_codes(Accumulator<N>& d, const Operand<Weight, K>& a, Ti
       ptx::mma<Weight, T>(odd, a.steps[step], __byte_perm(in[0], in[1], 0x7531), __byte_perm(in[2], in[3], 0x7531));
     }
     WL_UNROLL for (int i = 0; i < 8; ++i) {
-      const int half = d.half_of(i);
-      const auto sum = static_cast<float>((i % 2 == 0 ? even : odd)[2 * half + i / 4]);
+      const int half = d.half_of(i), place = 2 * half + i / 4;
+      const auto sum = static_cast<float>((i % 2 == 0 ? even : odd)[place]);
       d.values[n / 2 + i] = fmaf(sum, factors[half], d.values[n / 2 + i]);
     }
   }

@@ -53,7 +53,7 @@ struct PortableForward {
       if constexpr (Config::kInterleaved) {
         const T* first = address_of<T>(pool.rows, 0, 0, sequence.key_start + first_key);
         start_interleaved_copy(tile, pool.rows, {.data = first, .rows = sequence.keys - first_key, .columns = channels},
-                               work.head * Config::kKeyChannels + first_channel);
+                               work.head / group * Config::kKeyChannels + first_channel);
       } else {
         CacheReader<Config, kThreads>(pool, args.cache.error_flag, sequence.batch, work.head / group, range,
                                       sequence.key_start)
