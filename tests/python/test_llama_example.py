@@ -1,5 +1,6 @@
 """examples/llama, against transformers."""
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -14,8 +15,11 @@ PROGRAM = Path(warploom._core.__file__).parents[2] / "examples" / "llama"
 CONFIGS = DECODERS | {"qwen2": lambda: hf.Qwen2Config(**DECODER)}
 
 
-def run(*arguments):
-    return subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, text=True, timeout=200, check=False)
+def run(*arguments, **environment):
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.run(
+        [PROGRAM, *map(str, arguments)], env=environment, capture_output=True, text=True, timeout=200, check=False
+    )
 
 
 def saved(name, folder):
@@ -33,6 +37,14 @@ def test_it_generates_what_transformers_does(name, tmp_path):
     want = model.generate(prompt, max_new_tokens=10, do_sample=False)[0, 60:]
     result = run(tmp_path, 10, *prompt[0].tolist())
     assert (result.stderr, result.stdout.split()) == ("", [str(token) for token in want.tolist()])
+
+
+def test_on_a_gpu(gpu, tmp_path):
+    model, prompt = saved("llama", tmp_path), [5, 17, 200]
+    want = model.generate(torch.tensor([prompt]), max_new_tokens=2, do_sample=False)[0, 3:]
+    result = run(tmp_path, 2, *prompt, WARPLOOM_LOG=1, **gpu)
+    assert "attention_portable" in result.stderr
+    assert result.stdout.split() == [str(token) for token in want.tolist()]
 
 
 def test_mistakes_are_named(tmp_path):
