@@ -128,7 +128,7 @@ def attention(
             axis has one scale, or one for each block of a power of two of places.
         k_scales: The same for `k`.
         v_scales: The same for `v`.
-        quantize: Lets 16-bit inputs be quantised to this type, in blocks, where that is faster.
+        quantize: Lets 16-bit inputs be quantised to this type, in blocks, where 8-bit products can run.
         out_scale: One float32, which divides the result before it is rounded.
         out_dtype: That of `q`, int8 or FP8. For codes it may be any floating type, and is bfloat16 with no `out_scale`.
         batch_invariant: Give a sequence's result the same bits in any batch, at some cost in speed.

@@ -32,9 +32,7 @@ def call(name: str, arguments: tuple[Any, ...]) -> Any:
     if is_tracing() or (results := getattr(_core, name)(arguments, False)) is None:
         from warploom import _torch_attention, _torch_ops
 
-        return getattr(_torch_attention if name.startswith(("attention", "interleaved")) else _torch_ops, name)(
-            *arguments
-        )
+        return getattr(_torch_attention if name.startswith("attention") else _torch_ops, name)(*arguments)
     return results
 
 

@@ -44,13 +44,6 @@ _forward = operator(
     listed,
 )
 
-interleaved_attention = operator(
-    "interleaved_attention",
-    "(Tensor qkv, int heads, float? scale, Tensor? cu_seqlens, Tensor? qkv_scale, Tensor? out_scale, str engine)"
-    " -> Tensor",
-    lambda qkv, *_: qkv.new_empty(qkv.size(0) // 3, *qkv.shape[1:]),
-)
-
 
 def _differentiable(inputs: Sequence[Any]) -> tuple[Any, ...]:
     """Those that may have a gradient besides q, k and v, in the order of the bits of `wanted`."""

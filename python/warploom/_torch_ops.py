@@ -128,3 +128,10 @@ sparse_linear = operator(
     "(Tensor x, Tensor weight, SymInt rows) -> Tensor",
     lambda x, _, rows: x.new_empty(x.size(0), rows, dtype=torch.int32 if x.dtype == torch.int8 else x.dtype),
 )
+
+interleaved_attention = operator(
+    "interleaved_attention",
+    "(Tensor qkv, int heads, float? scale, Tensor? cu_seqlens, Tensor? qkv_scale, Tensor? out_scale, str engine)"
+    " -> Tensor",
+    lambda qkv, *_: qkv.new_empty(qkv.size(0) // 3, *qkv.shape[1:]),
+)

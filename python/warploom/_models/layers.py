@@ -84,6 +84,10 @@ class Experts(Quantizable):
     def accepts(self) -> bool:
         return _activation_of(self) is not None
 
+    def prepare(self) -> None:
+        super().prepare()
+        self.warploom_kind = _activation_of(self)
+
     def forward(self, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
         first, last = self.gate_up_proj, self.down_proj
         if self.reads_copies():
@@ -101,7 +105,7 @@ class Experts(Quantizable):
             ends,
             gather=order,
             top_k=top_k,
-            activation=_activation_of(self),
+            activation=self.warploom_kind,
             gated=True,
             batch_invariant=invariant,
         )
