@@ -57,7 +57,7 @@ struct BasicAttentionOptions {
   /// input, or the last few. An axis has one scale, or one for each block of a power of two of places.
   std::optional<Input> q_scales{}, k_scales{}, v_scales{};
   bool tiled_scales = false;  ///< The three are MXFP8's, as `quantize` lays them out in tiles.
-  /// int8 or e4m3: lets 16-bit inputs be quantised to that, in blocks, where it is faster.
+  /// int8 or e4m3: lets 16-bit inputs be quantised to that, in blocks, where 8-bit products can run.
   std::optional<DType> quantize{};
   std::optional<Input> out_scale{};  ///< One float32, which divides the result before it is rounded to `out`.
   std::optional<Input> amax{};       ///< float32 [2]: the largest magnitudes of that result, and of the weights.
