@@ -1,6 +1,6 @@
 # Each target does its own set-up: system packages through apt, and Python packages in .venv.
 PYTHON ?= python3
-PACKAGES := g++ cmake ninja-build git python3-dev python3-venv libfmt-dev nlohmann-json3-dev libcli11-dev libxxhash-dev libgtest-dev
+PACKAGES := g++ pkg-config cmake ninja-build git python3-dev python3-venv libfmt-dev nlohmann-json3-dev libcli11-dev libxxhash-dev libgtest-dev
 
 # C++ programs fall back on the NVRTC in .venv where there is no CUDA toolkit.
 RUN := env PYTHONPATH="$(CURDIR)/build/dev/python" \
@@ -24,14 +24,14 @@ lint: build .venv/test.stamp
 	scripts/install-system-packages clang-format clang-tidy
 	scripts/lint
 
-test-install: .venv/build.stamp
+test-install: .venv/build.stamp | packages
 	@$(RUN) env -u PYTHONPATH scripts/test-install
 
 bench: build .venv/test.stamp
 	@$(RUN) .venv/bin/python -m bench $(ARGS)
 
 format: .venv/test.stamp
-	git ls-files --cached --others --exclude-standard '*.cpp' '*.hpp' '*.cuh' | xargs clang-format -i
+	git ls-files --cached --others --exclude-standard '*.c' '*.h' '*.cpp' '*.hpp' '*.cuh' | xargs clang-format -i
 	.venv/bin/ruff check -q --select I --fix
 	.venv/bin/ruff format -q
 

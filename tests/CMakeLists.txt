@@ -13,6 +13,7 @@ set_source_files_properties(${embedded} PROPERTIES GENERATED ON COMPILE_DEFINITI
 
 file(GLOB_RECURSE test_files CONFIGURE_DEPENDS *_test.cpp support/*.cpp ops/*.cpp graph/*.cpp)
 list(REMOVE_DUPLICATES test_files)
+list(APPEND test_files ../src/cli/rehearsal.cpp ../src/cli/trial_product.cpp ../src/cli/model_shapes.cpp)
 add_executable(warploom_tests ${test_files} ${embedded})
 add_dependencies(warploom_tests warploom_simulator warploom_kernels)
 target_include_directories(warploom_tests PRIVATE .)

@@ -24,6 +24,8 @@ class WARPLOOM_API Rule {
   void rebind(std::span<const Tensor> tensors);
   /// Equal for rules that differ only in their tensors, in any process.
   const std::string& key() const;
+  /// As it was written, over the variables score, batch, head, query and key.
+  const Expr& expression() const;
   const Formula& formula() const { return *formula_; }
 
  protected:

@@ -27,6 +27,7 @@ class WARPLOOM_API Expr {
   /// CPU; an integer has 32 bits and wraps.
   enum class Type { boolean, integer, real };
   struct Node;
+  struct Origin;
 
   Expr(bool value);
   Expr(int value);
@@ -52,6 +53,8 @@ class WARPLOOM_API Expr {
 
  private:
   std::shared_ptr<const Node> node_;
+  std::shared_ptr<const Origin> origin_;
+  int place_ = 0;
 };
 
 WARPLOOM_API Expr operator-(const Expr& x);

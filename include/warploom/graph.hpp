@@ -54,7 +54,10 @@ struct GraphOptions {
   Config config{};  ///< Overrides the knobs of every fused kernel.
 };
 
+inline constexpr std::int64_t kLargestRehearsed = 8192;
+
 class CompiledGraph;
+class Graph;
 
 /// A graph that is ready to run, on any device. Cheap to copy, and safe to run from many threads.
 class WARPLOOM_API GraphPlan {
@@ -77,6 +80,19 @@ class WARPLOOM_API GraphPlan {
   /// Those that have been compiled so far.
   std::vector<KernelInfo> kernels() const;
 
+  const Graph& graph() const;
+  const GraphOptions& options() const;
+
+  /// Calls it on a `target_gpu`, with row-major tensors whose dynamic sizes go up to `largest`. For `compile_bundle`.
+  void rehearse(Device target, std::int64_t largest = kLargestRehearsed) const;
+  /// The graph, its options, and the kernels that `rehearse` finds for these targets. By default they are
+  /// `options().target`, or else this machine's GPUs.
+  std::string save(const std::optional<std::vector<Device>>& targets = {},
+                   std::int64_t largest = kLargestRehearsed) const;
+  /// Needs no NVRTC for the saved kernels. Another build of Warploom leaves them out, and compiles its own.
+  /// They are code: load only what you trust.
+  static GraphPlan load(std::string_view bytes);
+
  private:
   friend class Graph;
   explicit GraphPlan(std::shared_ptr<const CompiledGraph> compiled) : compiled_(std::move(compiled)) {}
@@ -92,6 +108,10 @@ class WARPLOOM_API GraphPlan {
 ///     graph.compile().run({{"x", x_view}, {"bias", bias_view}, {"y", y_view}}, stream);
 class WARPLOOM_API Graph {
  public:
+  Graph() = default;
+  /// Takes inputs that another graph has made.
+  explicit Graph(std::span<const Expr> inputs);
+
   /// A `dynamic` size never broadcasts, even when it turns out to be one.
   Expr input(const std::string& name, DType dtype, const Dims& shape);
   /// A number that is given at each run. One that is written into an expression is compiled in.
@@ -110,6 +130,13 @@ class WARPLOOM_API Graph {
   Graph backward(const std::vector<std::string>& wrt, const std::vector<std::string>& seeded,
                  const std::string& prefix = "grad_") const;
 
+  /// Bytes that this release and every later one can load. A rule that looks up a tensor cannot be saved.
+  std::string save() const;
+  /// Also reads the graph of a saved plan.
+  static Graph load(std::string_view bytes);
+  /// Equal for graphs that were built by the same calls, in any process.
+  std::string key() const;
+
   struct Named {
     std::string name;
     Expr value;
@@ -120,6 +147,7 @@ class WARPLOOM_API Graph {
 
  private:
   void check_unused(const std::string& name) const;
+  void remember(Expr::Origin origin, bool with_inputs);
 
   std::vector<Named> inputs_, outputs_;
 };

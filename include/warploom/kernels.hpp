@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -17,10 +18,11 @@ struct BundleInfo {
   std::uint64_t bytes = 0;
 };
 
-/// Compiles, in parallel and with no GPU, each kernel that the runs behind `records` used. A run keeps a record in the
-/// file that WARPLOOM_RECORD names.
+/// Compiles, in parallel and with no GPU, each kernel that the runs behind `records` used, and each that `calls` needs
+/// on a `target_gpu`. A run keeps a record in the file that WARPLOOM_RECORD names.
 WARPLOOM_API BundleInfo compile_bundle(const std::filesystem::path& bundle,
-                                       std::span<const std::filesystem::path> records);
+                                       std::span<const std::filesystem::path> records,
+                                       const std::function<void()>& calls = {});
 
 /// Takes kernels from this bundle from now on, as from the one that WARPLOOM_BUNDLE names. Those need no NVRTC.
 /// A bundle is code: load only one that you trust.

@@ -30,6 +30,9 @@ struct WARPLOOM_API PlanOptions {
 
   /// Reads "engine" or "engine:knob=value,knob=value".
   static PlanOptions parse(std::string_view text);
+  /// Reads what `Plan::save` gave. The same plan, made with the result, needs no NVRTC. Another build of Warploom
+  /// compiles its own kernels. They are code: load only what you trust.
+  static PlanOptions load(std::string_view bytes);
 };
 
 /// A knob's value, and the values that it takes: `low`, `low + step`, ... up to `high`. Not all of them combine.
@@ -68,6 +71,8 @@ class WARPLOOM_API Plan {
   std::size_t workspace_size() const { return workspace_size_; }
   /// The engine and its knobs, in the form that `PlanOptions::parse` reads.
   std::string to_string() const;
+  /// Those choices, and the kernels.
+  std::string save() const;
 
  protected:
   Plan(const Operation& operation, const PlanOptions& options);

@@ -19,6 +19,8 @@ struct GpuInfo {
   int shared_bytes_per_block = 0;
   int l2_bytes = 0;
   std::size_t memory_bytes = 0;
+
+  friend bool operator==(const GpuInfo&, const GpuInfo&) = default;
 };
 
 /// What Warploom found on this machine.
@@ -40,6 +42,12 @@ WARPLOOM_API SystemInfo system_info();
 /// Zero if there is no driver.
 WARPLOOM_API int gpu_count();
 WARPLOOM_API const GpuInfo& gpu_info(Device device);
+
+/// The usual GPU of an architecture, such as the H100 SXM for 90.
+WARPLOOM_API GpuInfo typical_gpu(int architecture);
+/// A GPU that need not exist. Calls on it check their arguments and choose their kernels, for `compile_bundle`, but run
+/// nothing. Its tensors need no addresses.
+WARPLOOM_API Device target_gpu(const GpuInfo& info);
 
 /// Adds a folder in which to look for NVRTC, cuBLASLt and cuSPARSELt. Call it before the first GPU operation.
 WARPLOOM_API void add_library_directory(const std::string& directory);

@@ -14,9 +14,12 @@ namespace warploom {
 
 /// Where memory lives: `cpu`, or `gpu(index)` with CUDA's numbering.
 struct Device {
+  static constexpr int kFirstTarget = 1 << 20;
   int gpu_index = -1;
 
   constexpr bool is_gpu() const { return gpu_index >= 0; }
+  /// See `target_gpu`.
+  constexpr bool is_target() const { return gpu_index >= kFirstTarget; }
   friend constexpr bool operator==(Device, Device) = default;
 };
 

@@ -4,6 +4,7 @@
 #include "warploom/array.hpp"
 #include "warploom/attention.hpp"
 #include "warploom/attention_backward.hpp"
+#include "warploom/cuda_graph.hpp"
 #include "warploom/dtype.hpp"
 #include "warploom/error.hpp"
 #include "warploom/expr.hpp"

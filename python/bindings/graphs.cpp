@@ -12,6 +12,7 @@
 #include "bindings.hpp"
 #include "call.hpp"
 #include "named/named.hpp"
+#include "warploom/system.hpp"
 
 namespace warploom::python {
 namespace {
@@ -195,6 +196,19 @@ std::map<std::string, Expr> outputs_of(const Graph& graph) {
   return values;
 }
 
+nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+
+nb::bytes save_plan(const GraphPlan& plan, const std::optional<std::vector<int>>& architectures, std::int64_t largest) {
+  std::optional<std::vector<Device>> targets;
+  if (architectures) targets.emplace();
+  for (const int architecture : architectures.value_or(std::vector<int>{}))
+    targets->push_back(target_gpu(typical_gpu(architecture)));
+  return as_bytes([&] {
+    const nb::gil_scoped_release unlocked;
+    return plan.save(targets, largest);
+  }());
+}
+
 }  // namespace
 
 void bind_graphs(nb::module_& module) {
@@ -211,11 +225,17 @@ void bind_graphs(nb::module_& module) {
       .def_prop_ro("outputs",
                    [](const GraphPlan& plan) { return std::vector(plan.outputs().begin(), plan.outputs().end()); })
       .def("run", run_plan)
+      .def_prop_ro("graph", [](const GraphPlan& plan) { return plan.graph(); })
+      .def_prop_ro("batch_invariant", [](const GraphPlan& plan) { return plan.options().batch_invariant; })
+      .def("save", save_plan, nb::arg().none(), nb::arg())
+      .def_static("load",
+                  [](const nb::bytes& bytes) {
+                    return GraphPlan::load({bytes.c_str(), bytes.size()});
+                  })
       .def("explain", &GraphPlan::explain)
       .def("graphviz", &GraphPlan::graphviz);
   nb::class_<Graph>(module, "Graph")
       .def(nb::init<>())
-      .def(nb::init<const Graph&>())
       .def("input",
            [](Graph& graph, const std::string& name, std::string_view dtype, const std::vector<std::int64_t>& shape) {
              return graph.input(name, dtype_named(dtype), Dims(shape));
@@ -231,6 +251,12 @@ void bind_graphs(nb::module_& module) {
             return graph.compile({name, batch_invariant, lazy, target, config});
           },
           unlocked)
+      .def("save", [](const Graph& graph) { return as_bytes(graph.save()); })
+      .def_static("load",
+                  [](const nb::bytes& bytes) {
+                    return Graph::load({bytes.c_str(), bytes.size()});
+                  })
+      .def("key", &Graph::key)
       .def("differentiable_outputs", &Graph::differentiable_outputs)
       .def("for_training", &Graph::for_training)
       .def("backward", &Graph::backward);

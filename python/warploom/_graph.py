@@ -23,12 +23,12 @@ class GraphPlan:
     Arrays may have any strides. With PyTorch it is differentiable, and traces under `torch.compile`.
     """
 
-    def __init__(self, graph: _core.Graph, plan: _core.GraphPlan, batch_invariant: bool) -> None:
-        self._graph, self._plan, self._batch_invariant = graph, plan, batch_invariant
+    def __init__(self, plan: _core.GraphPlan) -> None:
+        self._graph, self._plan, self._batch_invariant = plan.graph, plan, plan.batch_invariant
         self._names = tuple(port.name for port in plan.inputs)
         # torch.compile keeps code on disk, where a number alone could mean another process's graph.
         ports = [(port.name, port.dtype, port.size_formulas) for port in plan.inputs + plan.outputs]
-        content = repr([ports, [str(value) for value in graph.outputs.values()]])
+        content = repr([ports, [str(value) for value in self._graph.outputs.values()]])
         self._key = f"{next(_numbers)}_{hashlib.sha256(content.encode()).hexdigest()[:32]}"
         PLANS[self._key] = self
 
@@ -50,6 +50,22 @@ class GraphPlan:
     def graphviz(self) -> str:
         """The same as a drawing, for Graphviz's `dot`."""
         return self._plan.graphviz()
+
+    def save(self, targets: Sequence[int] | None = None, largest: int = 8192) -> bytes:
+        """The graph, its options, and the kernels for row-major arrays whose dynamic sizes go up to `largest`.
+
+        Args:
+            targets: Architectures, such as 90. By default the `target` it was compiled for, or this machine's GPUs.
+        """
+        return self._plan.save(targets, largest)
+
+    @staticmethod
+    def load(saved: bytes) -> "GraphPlan":
+        """Needs no NVRTC for the saved kernels. They are code: load only what you trust."""
+        return GraphPlan(_core.GraphPlan.load(bytes(memoryview(saved))))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphPlan.load, (self.save(targets=[]),)
 
 
 class Graph:
@@ -91,5 +107,19 @@ class Graph:
             target: The architecture to compile for, such as 90. By default that of the first GPU, if there is one.
             config: Overrides the knobs of every fused kernel.
         """
-        plan = self._graph.compile("graph", batch_invariant, lazy, target, dict(config or {}))
-        return GraphPlan(_core.Graph(self._graph), plan, batch_invariant)
+        return GraphPlan(self._graph.compile("graph", batch_invariant, lazy, target, dict(config or {})))
+
+    def save(self) -> bytes:
+        """Bytes that this release and every later one can load."""
+        return self._graph.save()
+
+    @staticmethod
+    def load(saved: bytes) -> "Graph":
+        """Also reads the graph of a saved plan."""
+        graph = Graph()
+        graph._graph = _core.Graph.load(bytes(memoryview(saved)))
+        return graph
+
+    def key(self) -> str:
+        """Equal for graphs that were built by the same calls, in any process."""
+        return self._graph.key()

@@ -50,8 +50,8 @@ int run(const std::vector<std::string>& arguments) {
   CLI::App* tuning =
       app.add_subcommand("tune", "Find the fastest plan for each of a model's products. An interrupted run resumes");
   TuneCommand tune(*tuning);
-  CLI::App* compiling =
-      app.add_subcommand("compile", "Build a bundle of the kernels that recorded runs used. This needs no GPU");
+  CLI::App* compiling = app.add_subcommand(
+      "compile", "Build a bundle of the kernels that graphs, models or recorded runs need. This needs no GPU");
   CompileCommand compile(*compiling);
   CLI::App* caching = app.add_subcommand("cache", "Count the cached kernels of each kind, or prune them");
   CacheCommand cache(*caching);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cli/report.hpp"
+#include "warploom/graph.hpp"
 
 namespace CLI {
 class App;
@@ -19,8 +20,13 @@ class CompileCommand {
   Report run() const;
 
  private:
-  std::vector<std::filesystem::path> records_;
+  std::vector<Device> targets() const;
+
+  std::vector<std::filesystem::path> inputs_;
   std::filesystem::path bundle_;
+  std::vector<std::string> gpus_;
+  std::string dtype_;
+  std::int64_t largest_ = kLargestRehearsed, tensor_parallel_ = 1;
 };
 
 /// `warploom cache`.

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "warploom/activation.hpp"
+
 namespace warploom::cli {
 
 /// One stack of layers. A zero is derived from the others where that is usual.
@@ -29,6 +31,7 @@ struct Model {
   Latent latent{};
   std::string dtype = "bfloat16";
   bool weights_transposed = false;
+  std::optional<Activation> activation{};
 };
 
 /// How it is run.
@@ -57,6 +60,8 @@ const std::vector<std::string>& product_types();
 
 /// Each once. Refuses a model that lacks a size.
 std::vector<ProductShape> shapes_of(const Model& model, const Workload& workload);
+/// With the sizes that were left out.
+Stack completed(Stack stack);
 /// Drops repeats, and joins their names.
 std::vector<ProductShape> distinct(const std::vector<ProductShape>& shapes);
 

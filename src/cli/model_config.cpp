@@ -109,12 +109,22 @@ std::string dtype_of(const Json& whole, const Fields& fields) {
   return dtype;
 }
 
+std::optional<Activation> activation_of(const Fields& fields) {
+  static const std::map<std::string, Activation> known{
+      {"gelu", Activation::gelu}, {"gelu_new", Activation::gelu_tanh}, {"gelu_pytorch_tanh", Activation::gelu_tanh},
+      {"relu", Activation::relu}, {"silu", Activation::silu},          {"swish", Activation::silu}};
+  const auto found =
+      known.find(fields.text({"hidden_act", "hidden_activation", "activation_function", "dense_act_fn"}));
+  return found == known.end() ? std::nullopt : std::optional(found->second);
+}
+
 Model model_from(const Json& whole) {
   if (!whole.is_object()) reject("it holds no object");
   const Fields fields(whole.contains("text_config") && whole["text_config"].is_object() ? whole["text_config"] : whole);
   Model model{.kind = kind_of(fields),
               .dtype = dtype_of(whole, fields),
-              .weights_transposed = fields.text({"model_type"}) == "gpt2"};
+              .weights_transposed = fields.text({"model_type"}) == "gpt2",
+              .activation = activation_of(fields)};
   Stack& stack = model.layers;
   stack.heads = fields.required({"num_attention_heads", "n_head", "num_heads", "n_heads", "decoder_attention_heads"});
   stack.hidden = fields.required({"hidden_size", "n_embd", "d_model", "dim", "n_embed", "embed_dim"});

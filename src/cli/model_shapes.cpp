@@ -21,15 +21,6 @@ Size times(Size a, Size b) {
   return a * b;
 }
 
-Stack completed(Stack stack) {
-  given(stack.heads, "heads");
-  if (stack.head_size == 0) stack.head_size = given(stack.hidden / stack.heads, "head-size");
-  if (stack.hidden == 0) stack.hidden = times(stack.heads, stack.head_size);
-  if (stack.kv_heads == 0) stack.kv_heads = stack.heads;
-  if (stack.ffn == 0) stack.ffn = times(4, stack.hidden);
-  return stack;
-}
-
 /// Lists the products for one batch size and length.
 class Lister {
  public:
@@ -205,6 +196,15 @@ const std::map<std::string, void (Lister::*)()> kListers{
     {"moe", &Lister::llama}};
 
 }  // namespace
+
+Stack completed(Stack stack) {
+  given(stack.heads, "heads");
+  if (stack.head_size == 0) stack.head_size = given(stack.hidden / stack.heads, "head-size");
+  if (stack.hidden == 0) stack.hidden = times(stack.heads, stack.head_size);
+  if (stack.kv_heads == 0) stack.kv_heads = stack.heads;
+  if (stack.ffn == 0) stack.ffn = times(4, stack.hidden);
+  return stack;
+}
 
 const std::vector<std::string>& model_kinds() {
   static const std::vector<std::string> kinds = [] {

@@ -1,7 +1,6 @@
 #include "cli/trial_product.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/arithmetic.hpp"
 #include "runtime/once_map.hpp"
@@ -12,6 +11,7 @@ namespace {
 
 /// Made on the device. A GPU runs faster on zeros, so constants would mislead.
 Array noise(DType dtype, const Dims& shape, Device device) {
+  if (device.is_target()) return {dtype, shape, device};
   static OnceMap<DType, GraphPlan> plans;
   const GraphPlan& plan = plans.get(dtype, [&] {
     Graph graph;
@@ -26,16 +26,21 @@ Array noise(DType dtype, const Dims& shape, Device device) {
   return out;
 }
 
-DType dtype_named(const std::string& name) {
-  return name == "float32" ? f32 : name == "float16" ? f16 : name == "int8" ? i8 : name == "fp8" ? e4m3 : bf16;
+Array filled(DType dtype, const Dims& shape, Device device, const std::function<std::int64_t(std::int64_t)>& value_at) {
+  if (device.is_target()) return {dtype, shape, device};
+  std::vector<double> values(Tensor(nullptr, dtype, shape).element_count());
+  for (std::int64_t i = 0; i < std::ssize(values); ++i) values[i] = static_cast<double>(value_at(i));
+  return {dtype, shape, values, device};
 }
-
-Array integers(const std::vector<double>& values, Device device) { return {i32, {std::ssize(values)}, values, device}; }
 
 }  // namespace
 
-std::function<void()> trial_product(const ProductShape& shape, Device device) {
-  const DType dtype = dtype_named(shape.dtype);
+DType input_type_for(const std::string& name) {
+  return name == "float32" ? f32 : name == "float16" ? f16 : name == "int8" ? i8 : name == "fp8" ? e4m3 : bf16;
+}
+
+std::function<void()> trial_product(const ProductShape& shape, Device device, const Extras& extras) {
+  const DType dtype = input_type_for(shape.dtype);
   const std::int64_t matrices = std::max(shape.batch, shape.experts), rows = shape.rows;
   const bool nibbles = shape.dtype == "int4", transposed = shape.weight_transposed && !nibbles && !shape.sparse;
   const Array x = noise(dtype, {shape.batch, rows / std::max<std::int64_t>(shape.top_k, 1), shape.depth}, device);
@@ -59,22 +64,21 @@ std::function<void()> trial_product(const ProductShape& shape, Device device) {
   if (nibbles) {
     const Dims groups{matrices, shape.columns, divide_up(shape.depth, 128)};
     weight = {weight.data, {Packing::uint4, 1, 128}, own_axes(kept.emplace_back(noise(bf16, groups, device)))};
-    weight.zeros =
-        own_axes(kept.emplace_back(u8, groups, std::vector<double>(groups[0] * groups[1] * groups[2], 8), device));
+    weight.zeros = own_axes(kept.emplace_back(filled(u8, groups, device, [](std::int64_t) { return 8; })));
   }
-  const LinearOptions options{.activation = shape.gated ? std::optional(Activation::silu) : std::nullopt,
-                              .gated = shape.gated};
+  LinearOptions options{.activation = shape.gated ? extras.activation.value_or(Activation::silu) : extras.activation,
+                        .gated = shape.gated};
+  if (extras.bias)
+    options.bias = kept.emplace_back(noise(out.dtype(), {1, 1, shape.columns}, device)).select(0, 0).select(0, 0);
+  if (extras.residual) options.residual = kept.emplace_back(noise(out.dtype(), out.shape(), device));
   if (shape.experts == 0) return [x, out, kept, weight, options] { linear(out, Tensor(x), weight, options); };
 
-  std::vector<double> ends(shape.experts), order(rows);
-  for (std::int64_t expert = 0; expert < shape.experts; ++expert) {
-    const std::int64_t end = rows * (expert + 1) / shape.experts;
-    ends[expert] = static_cast<double>(end);
-  }
-  std::iota(order.begin(), order.end(), 0);
-  Routing<Tensor> routing{.ends = kept.emplace_back(integers(ends, device)),
+  const Array ends =
+      filled(i32, {shape.experts}, device, [&](std::int64_t expert) { return rows * (expert + 1) / shape.experts; });
+  Routing<Tensor> routing{.ends = kept.emplace_back(ends),
                           .top_k = static_cast<int>(std::max<std::int64_t>(shape.top_k, 1))};
-  (shape.top_k == 0 ? routing.scatter : routing.gather) = kept.emplace_back(integers(order, device));
+  (shape.top_k == 0 ? routing.scatter : routing.gather) =
+      kept.emplace_back(filled(i32, {rows}, device, std::identity()));
   return [x, out, kept, weight, routing, options] {
     grouped_linear(out.select(0, 0), x.select(0, 0), weight, routing, options);
   };

@@ -18,9 +18,9 @@ class Checker {
     const Tensor* tensor;  ///< Null if the argument was not given.
   };
 
-  /// With `planning`, addresses may be null.
+  /// With `planning`, or on a target, addresses may be null.
   Checker(std::string_view operation, Device device, bool planning = false)
-      : operation_(operation), device_(device), planning_(planning) {}
+      : operation_(operation), device_(device), planning_(planning || device.is_target()) {}
 
   template <class... Values>
   [[noreturn]] void refuse(fmt::format_string<Values...> format, Values&&... values) const {

@@ -88,7 +88,10 @@ Tensor Tensor::unsqueeze(int axis) const {
   return {data_, dtype_, with(shape_, axis, 1), with(strides_, axis, 0), device_};
 }
 
-std::string to_string(Device device) { return device.is_gpu() ? fmt::format("gpu:{}", device.gpu_index) : "cpu"; }
+std::string to_string(Device device) {
+  if (device.is_target()) return fmt::format("target:{}", device.gpu_index - Device::kFirstTarget);
+  return device.is_gpu() ? fmt::format("gpu:{}", device.gpu_index) : "cpu";
+}
 
 std::string to_string(const Dims& dims) { return fmt::format("[{}]", fmt::join(dims.begin(), dims.end(), ", ")); }
 

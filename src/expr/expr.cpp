@@ -15,9 +15,6 @@ namespace {
 using Type = Expr::Type;
 using Typing = ExprOperation::Typing;
 
-/// Walking and destroying an expression recurse, so depth is bounded well inside a thread's stack.
-constexpr int kMaxDepth = 2000;
-
 void check_name(const std::string& name) {
   // Names are printed into kernels, so nothing but an identifier may pass.
   const auto is_letter = [](char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); };

@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "expr/internal.hpp"
+#include "expr/origin.hpp"
 
 namespace warploom {
 
@@ -74,8 +75,8 @@ Expr gradient(const Expr& y, const Expr& x, const Expr& seed) {
   for (const std::optional<Expr>& part : gradients({&y, 1}, {&seed, 1}, wrt)) {
     if (part) total = total ? *total + *part : *part;
   }
-  if (total) return *total;
-  return broadcast_to(x.node().dtype && is_floating(x.dtype()) ? cast(0.0, x.dtype()) : 0.0, shape_of(x));
+  if (!total) total = broadcast_to(x.node().dtype && is_floating(x.dtype()) ? cast(0.0, x.dtype()) : 0.0, shape_of(x));
+  return Origin("gradient", {y, x, seed}).gives(*total);
 }
 
 }  // namespace warploom

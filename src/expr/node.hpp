@@ -10,6 +10,9 @@
 
 namespace warploom {
 
+/// Walking and destroying an expression recurse, so depth is bounded well inside a thread's stack.
+inline constexpr int kMaxDepth = 2000;
+
 /// The gradients for a node's operands, given the node `y` and its own gradient `g`. One that is left out is zero.
 /// A rule keeps no `Expr` or size of its own, since nodes are copied with new operands.
 using GradientRule = std::function<std::vector<std::optional<Expr>>(const Expr& y, const Expr& g)>;

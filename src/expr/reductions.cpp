@@ -6,6 +6,8 @@
 
 #include "core/fail.hpp"
 #include "expr/internal.hpp"
+#include "expr/option_fields.hpp"
+#include "expr/origin.hpp"
 
 namespace warploom {
 namespace {
@@ -135,7 +137,11 @@ Expr reduce(const Expr& x, Reduction mode, const std::vector<int>& axes, bool ke
     }
     reject("reduce: there is no mode {}", static_cast<int>(mode));
   }();
-  return keep_axes ? result : reshape_to(result, kept);
+  return Origin("reduce", {x})
+      .with("mode", mode)
+      .with("axes", axes)
+      .with("keep_axes", keep_axes)
+      .gives(keep_axes ? result : reshape_to(result, kept));
 }
 
 namespace {
@@ -160,9 +166,10 @@ Expr unpack_fields(const Expr& bytes, int bits, const Index& columns) {
   return expand_blocks(bytes, blocks, shape) >> field_shift(bits, columns) & ((1 << bits) - 1);
 }
 
-Expr pack_bits(const Expr& x) { return pack_fields(x && true, 1); }
+Expr pack_bits(const Expr& x) { return Origin("pack_bits", {x}).gives(pack_fields(x && true, 1)); }
 Expr unpack_bits(const Expr& bytes, const Expr& like) {
-  return unpack_fields(bytes, 1, shape_of(like)[checked_axis("unpack_bits", like, -1)]) != 0;
+  const Index columns = shape_of(like)[checked_axis("unpack_bits", like, -1)];
+  return Origin("unpack_bits", {bytes, like}).gives(unpack_fields(bytes, 1, columns) != 0);
 }
 
 }  // namespace warploom

@@ -4,6 +4,8 @@
 
 #include "core/fail.hpp"
 #include "expr/internal.hpp"
+#include "expr/option_fields.hpp"
+#include "expr/origin.hpp"
 
 namespace warploom {
 namespace {
@@ -63,10 +65,13 @@ Expr index(const Expr& x, int axis) {
   axis = checked_axis("index", x, axis);
   Indices line(x.rank(), 1);
   line[axis] = shape_of(x)[axis];
-  return index_value(Index::coordinate(axis), Expr::Type::integer, line);
+  return Origin("index", {x}).with("axis", axis).gives(index_value(Index::coordinate(axis), Expr::Type::integer, line));
 }
 
-Expr size(const Expr& x, int axis) { return index_value(shape_of(x)[checked_axis("size", x, axis)], Expr::Type::real); }
+Expr size(const Expr& x, int axis) {
+  axis = checked_axis("size", x, axis);
+  return Origin("size", {x}).with("axis", axis).gives(index_value(shape_of(x)[axis], Expr::Type::real));
+}
 
 Expr broadcast_to(const Expr& x, const Indices& shape) {
   const Indices& own = shape_of(x);
@@ -82,7 +87,9 @@ Expr broadcast_to(const Expr& x, const Indices& shape) {
   return make_expr(std::move(node));
 }
 
-Expr broadcast(const Expr& x, const Expr& like) { return broadcast_to(x, shape_of(like)); }
+Expr broadcast(const Expr& x, const Expr& like) {
+  return Origin("broadcast", {x, like}).gives(broadcast_to(x, shape_of(like)));
+}
 
 Expr permute(const Expr& x, const std::vector<int>& order) {
   std::vector<int> reverse(x.rank(), -1);
@@ -99,7 +106,7 @@ Expr permute(const Expr& x, const std::vector<int>& order) {
   }
   for (const int axis : reverse) node.source.push_back(Index::coordinate(axis));
   node.rule = [reverse](const Expr& /*y*/, const Expr& g) -> Gradients { return {permute(g, reverse)}; };
-  return make_expr(std::move(node));
+  return Origin("permute", {x}).with("order", order).gives(make_expr(std::move(node)));
 }
 
 Expr transpose(const Expr& x, int first, int second) {
@@ -158,7 +165,7 @@ Expr reshape(const Expr& x, const Dims& shape) {
     *open = 1;
     *open = product({old.begin() + front, old.end() - back}) / product({sizes.begin() + front, sizes.end() - back});
   }
-  return reshape_to(x, sizes);
+  return Origin("reshape", {x}).with("shape", shape).gives(reshape_to(x, sizes));
 }
 
 Expr narrow(const Expr& x, int axis, const Index& start, const Index& length, std::int64_t step) {
@@ -176,13 +183,14 @@ Expr slice(const Expr& x, int axis, const Range& range) {
   const std::int64_t step = std::clamp(range.step, -kFar, kFar);
   if (step == 0) reject("slice: the step is zero");
   if (step == 1 && range.start.value_or(0) == 0 && !range.stop) return x;
+  Origin origin = Origin("slice", {x}).with("axis", axis).with("", range);
   const Index size = shape_of(x)[axis], lowest = step > 0 ? 0 : -1, highest = size + lowest;
   if (const std::int64_t only = range.start.value_or(0); !size.constant() && step == 1 &&
                                                          std::abs(std::clamp(only, -kFar, kFar)) < kFar &&
                                                          (only == -1 ? !range.stop : range.stop == only + 1)) {
     Expr::Node node = narrow(x, axis, only < 0 ? size + only : only, 1).node();
     equate(node, size, greatest(size, only < 0 ? -only : only + 1));
-    return make_expr(std::move(node));
+    return std::move(origin).gives(make_expr(std::move(node)));
   }
   const auto bound = [&](std::optional<std::int64_t> given, const Index& otherwise) {
     return !given                    ? otherwise
@@ -192,11 +200,14 @@ Expr slice(const Expr& x, int axis, const Range& range) {
   };
   const Index start = bound(range.start, step > 0 ? lowest : highest),
               stop = bound(range.stop, step > 0 ? highest : lowest);
-  return narrow(x, axis, start, blocks_in(greatest(step > 0 ? stop - start : start - stop, 0), std::abs(step)), step);
+  const Index length = blocks_in(greatest(step > 0 ? stop - start : start - stop, 0), std::abs(step));
+  return std::move(origin).gives(narrow(x, axis, start, length, step));
 }
 
 std::vector<Expr> split(const Expr& x, int parts, int axis) {
+  constexpr int kMostParts = 10'000;
   axis = checked_axis("split", x, axis);
+  if (parts > kMostParts) reject("split: there are {} parts; the limit is {}", parts, kMostParts);
   const Index size = shape_of(x)[axis], length = size / parts;
   std::vector<Expr> results;
   for (int part = 0; part < std::max(parts, 1); ++part) {
@@ -206,7 +217,7 @@ std::vector<Expr> split(const Expr& x, int parts, int axis) {
       reject("split: axis {} of {} does not have {} equal parts", axis, to_string(shape_of(x)), parts);
     results.push_back(make_expr(std::move(node)));
   }
-  return results;
+  return Origin("split", {x}).with("parts", parts).with("axis", axis).gives_each(results);
 }
 
 Expr concatenate(const std::vector<Expr>& parts, int axis) {
@@ -245,7 +256,7 @@ Expr concatenate(const std::vector<Expr>& parts, int axis) {
     }
     return results;
   };
-  return make_expr(std::move(node));
+  return Origin("concatenate", {parts.begin(), parts.end()}).with("axis", axis).gives(make_expr(std::move(node)));
 }
 
 Expr pad_with_zeros(const Expr& x, int axis, const Index& before, const Index& after) {

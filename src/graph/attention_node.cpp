@@ -1,6 +1,8 @@
 #include <array>
 
 #include "core/fail.hpp"
+#include "expr/option_fields.hpp"
+#include "expr/origin.hpp"
 #include "graph/external.hpp"
 #include "ops/attention/problem.hpp"
 #include "plan/built_plan.hpp"
@@ -78,7 +80,7 @@ Expr attention(const Expr& q, const Expr& k, const Expr& v, const BasicAttention
   for (const std::optional<Expr>* input : inputs_of(options)) {
     if (*input) node.operands.push_back(**input);
   }
-  return make_expr(std::move(node));
+  return Origin("attention", {q, k, v}).with("", options).gives(make_expr(std::move(node)));
 }
 
 }  // namespace warploom

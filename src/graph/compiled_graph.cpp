@@ -59,7 +59,8 @@ Variant::Variant(const Definition& definition, std::vector<Layout> all, const Gp
   if (logging()) log_line("{} on {}:\n{}", definition.name, info.name, explain(schedule));
 }
 
-CompiledGraph::CompiledGraph(const Graph& graph, const GraphOptions& given) : options(given), definition(graph, given) {
+CompiledGraph::CompiledGraph(const Graph& graph, const GraphOptions& given)
+    : source(graph), options(given), definition(graph, given) {
   const auto symbol_text = [&](const Index& symbol) {
     return fmt::format("s[{}][{}]", definition.symbols[symbol.number()].input,
                        definition.symbols[symbol.number()].axis);

@@ -37,6 +37,7 @@ class CompiledGraph {
   graph::Schedule row_major_schedule() const;
   std::vector<KernelInfo> kernels() const;
 
+  const Graph source;
   const GraphOptions options;
   const graph::Definition definition;
   std::vector<Port> ports;  ///< The inputs and then the outputs.

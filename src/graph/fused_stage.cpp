@@ -21,8 +21,13 @@ const FusedStage::Compiled& FusedStage::compiled(Form form) const {
   if (slot.owner) return *slot.owner;
   const Tuning tuning = tuner_.tuning(form);
   Compiled made{tuning, fused_source(program_, buffers_, tuning)};
-  made.binary = obtain_kernel(made.source.source.name(), made.source.source.text(), architecture_);
-  if (device_ != nullptr) made.kernel.emplace(made.binary, *device_);
+  const KernelRequest request{made.source.source.name(), made.source.source.text(), architecture_};
+  if (device_ != nullptr && device_->is_target()) {
+    made.rehearsed = std::make_shared<const KernelRequest>(request);
+  } else {
+    made.binary = obtain_kernel(request.stem, request.text, request.architecture);
+    if (device_ != nullptr) made.kernel.emplace(made.binary, *device_);
+  }
   slot.owner = std::make_unique<const Compiled>(std::move(made));
   slot.ready.store(slot.owner.get(), std::memory_order_release);
   return *slot.owner;
@@ -31,7 +36,8 @@ const FusedStage::Compiled& FusedStage::compiled(Form form) const {
 void FusedStage::add_kernels(std::vector<KernelInfo>& kernels) const {
   for (const Slot& slot : slots_) {
     const Compiled* ready = slot.ready.load(std::memory_order_acquire);
-    if (ready != nullptr && std::ranges::count(kernels, ready->binary.info.name, &KernelInfo::name) == 0)
+    if (ready != nullptr && !ready->rehearsed &&
+        std::ranges::count(kernels, ready->binary.info.name, &KernelInfo::name) == 0)
       kernels.push_back(ready->binary.info);
   }
 }
@@ -84,7 +90,11 @@ void FusedStage::launch(std::span<Launch> launches, cuda::Stream stream) {
       for (const Index& word : source.words) *words++ = word.evaluate(next->symbols);
       shape.blocks += next++->shape.blocks;
     }
-    first.compiled->kernel->launch(shape, arguments, stream);
+    if (first.compiled->rehearsed) {
+      note_rehearsed(first.compiled->rehearsed);
+    } else {
+      first.compiled->kernel->launch(shape, arguments, stream);
+    }
   }
 }
 

@@ -16,6 +16,7 @@ class FusedStage {
     FusedSource source;
     KernelBinary binary;
     std::optional<Kernel> kernel;
+    SharedRequest rehearsed;  ///< In place of those two, on a `target_gpu`.
   };
 
   struct Launch : Tuner::Launch {

@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "expr/internal.hpp"
+#include "expr/origin.hpp"
 #include "graph/compiled_graph.hpp"
 
 namespace warploom {
@@ -58,7 +59,32 @@ std::map<const Expr::Node*, const Named*> held_by(const std::vector<Named>& outp
   return held;
 }
 
+/// The call that derives one graph from another.
+Origin derivation(std::string_view name, const Graph& graph, const std::vector<std::string>& wrt) {
+  Operands operands;
+  Option::Texts outputs;
+  for (const Named& input : graph.inputs()) operands.emplace_back(input.value);
+  for (const Named& output : graph.outputs()) operands.emplace_back(output.value), outputs.push_back(output.name);
+  return Origin(name, operands).with("outputs", outputs).with("wrt", wrt);
+}
+
 }  // namespace
+
+Graph::Graph(std::span<const Expr> inputs) {
+  for (const Expr& input : inputs) {
+    if (input.node().kind != NodeKind::variable) reject("Graph: an input is a formula; expected a variable");
+    check_unused(input.node().name);
+    inputs_.push_back({input.node().name, input});
+  }
+}
+
+void Graph::remember(Origin origin, bool with_inputs) {
+  std::vector<Expr> values = graph::values_of(outputs_);
+  if (with_inputs) std::ranges::copy(graph::values_of(inputs_), std::back_inserter(values));
+  values = std::move(origin).gives_each(values);
+  for (std::size_t i = 0; i < values.size(); ++i)
+    (i < outputs_.size() ? outputs_[i] : inputs_[i - outputs_.size()]).value = values[i];
+}
 
 void Graph::check_unused(const std::string& name) const {
   Expr::variable(name);
@@ -118,6 +144,7 @@ Graph Graph::for_training(const std::vector<std::string>& wrt) const {
       name += '_';
     training.output(name, x.type() == Expr::Type::real && !x.node().exact ? widen(x) : x);
   }
+  training.remember(derivation("for_training", *this, wrt), false);
   return training;
 }
 
@@ -157,6 +184,7 @@ Graph Graph::backward(const std::vector<std::string>& wrt, const std::vector<std
     if (std::ranges::any_of(shape_of(input.value), unknown)) take(input);
   }
   for (std::size_t i = 0; i < results.size(); ++i) backward.output(derivative.results[i].name, results[i]);
+  backward.remember(derivation("backward", *this, wrt).with("seeded", seeded).with("prefix", prefix), true);
   return backward;
 }
 

@@ -111,7 +111,7 @@ void GraphCall::prepare(bool planning, bool many, const Config* knobs) {
     layouts[port] = Layout(*tensor);
   }
   if (device_.is_gpu()) variant_ = &graph_.variant(Gpu::of(device_), layouts, knobs);
-  bool large = check_overlaps(layouts, planning);
+  bool large = check_overlaps(layouts, planning || device_.is_target());
   if (variant_ == nullptr) return;
 
   for (const Index& count : graph_.definition.element_counts) large |= count.evaluate(symbols_.data()) >= kLarge;

@@ -134,7 +134,7 @@ const Family& GraphOperation::family() const {
 const Config* chosen_knobs(const CompiledGraph& graph, Bindings bindings, Device device, const Stream* stream) {
   if (!device.is_gpu() || !graph.is_tunable) return nullptr;
   const GraphOperation operation(graph, bindings, device);
-  if (stream != nullptr && operation_observer != nullptr) {
+  if (stream != nullptr && operation_observer != nullptr && !device.is_target()) {
     operation.call(nullptr);  // Refuses a wrong call before the tuner touches its outputs.
     (*operation_observer)(operation, *stream);
   }

@@ -21,7 +21,7 @@ void run_calls(const CompiledGraph& graph, std::span<GraphCall> calls, const std
   }
   std::size_t needed = 0;
   for (const GraphCall& call : calls) needed += call.workspace_size();
-  if (workspace && needed > 0 &&
+  if (workspace && needed > 0 && !calls[0].device().is_target() &&
       (workspace->bytes < needed || workspace->data == nullptr ||
        reinterpret_cast<std::uintptr_t>(workspace->data) % 16 != 0)) {
     reject("{}: the workspace is {} bytes at {}; expected {} bytes at a multiple of 16", graph.definition.name,
@@ -87,6 +87,43 @@ void GraphPlan::run_many(std::span<const Bindings> calls, Stream stream) const {
   if (!all.empty()) run_calls(*compiled_, all, std::nullopt, stream);
 }
 
+void GraphPlan::rehearse(Device target, std::int64_t largest) const {
+  constexpr std::int64_t kMost = 1 << 20;
+  if (!target.is_target()) reject("rehearse: the device is {}; expected a target_gpu", to_string(target));
+  if (largest < 1 || largest > kMost) reject("rehearse: the largest size is {}; expected 1 to {}", largest, kMost);
+  const graph::Definition& definition = compiled_->definition;
+  std::exception_ptr refusal;
+  bool any_ran = false;
+  const auto call = [&](const std::vector<std::int64_t>& symbols) {
+    try {
+      std::vector<Binding> bindings;
+      for (const std::vector<graph::Named>* ports : {&definition.inputs, &definition.outputs}) {
+        for (const auto& [name, value] : *ports) {
+          const Tensor tensor(nullptr, value.dtype(), graph::evaluate(shape_of(value), symbols.data()), target);
+          bindings.push_back(compiled_->ports[bindings.size()].is_scalar ? Binding(name, 1) : Binding(name, tensor));
+        }
+      }
+      run(bindings);
+      any_ran = true;
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::invalid_argument) throw;
+      refusal = std::current_exception();  // Not all sizes suit every graph.
+    }
+  };
+  // Each size in turn takes every value, while the others are least, or round.
+  const std::size_t count = definition.symbols.size();
+  if (count == 0) call({});
+  for (std::size_t own = 0; own < count; ++own) {
+    for (const std::int64_t others : count == 1 ? std::vector{1} : std::vector{1, 128}) {
+      std::vector<std::int64_t> symbols(count, std::min(others, largest));
+      for (symbols[own] = 1; symbols[own] <= largest; ++symbols[own]) call(symbols);
+    }
+  }
+  if (!any_ran) std::rethrow_exception(refusal);
+}
+
+const Graph& GraphPlan::graph() const { return compiled_->source; }
+const GraphOptions& GraphPlan::options() const { return compiled_->options; }
 std::string GraphPlan::explain() const { return graph::explain(compiled_->row_major_schedule()); }
 std::string GraphPlan::graphviz() const { return graph::graphviz(compiled_->row_major_schedule()); }
 std::vector<KernelInfo> GraphPlan::kernels() const { return compiled_->kernels(); }

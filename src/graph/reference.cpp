@@ -3,6 +3,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "core/threads.hpp"
 #include "graph/definition.hpp"
 #include "graph/external.hpp"
 #include "warploom/array.hpp"
@@ -16,7 +17,7 @@ using Place = std::array<std::int64_t, Dims::kMaxRank>;
 template <class Visit>
 void for_each_place(const Dims& shape, const Visit& visit) {
   const std::int64_t count = Tensor(nullptr, u8, shape).element_count();
-#pragma omp parallel for if (count > 1 << 14)
+#pragma omp parallel for num_threads(loop_threads()) if (count > 1 << 14)
   for (std::int64_t number = 0; number < count; ++number) {
     Place place{};
     std::int64_t rest = number;

@@ -1,6 +1,8 @@
 #include "warploom/activation.hpp"
 
 #include "core/fail.hpp"
+#include "expr/option_fields.hpp"
+#include "expr/origin.hpp"
 #include "named/recipes.hpp"
 
 namespace warploom {
@@ -31,12 +33,13 @@ Expr activate(const Expr& x, Activation kind, bool gated) {
   if (!gated) return function_of(kind, x);
   const auto product = [kind](const std::vector<Expr>& halves) { return function_of(kind, halves[0]) * halves[1]; };
   // Derived through the slices, each half's gradient would be padded with zeros and the two added.
-  return with_gradient(product(split(x, 2)), {x}, [product](const Expr& y, const Expr& g) {
+  const Expr result = with_gradient(product(split(x, 2)), {x}, [product](const Expr& y, const Expr& g) {
     const std::vector<Expr> halves = split(y.node().operands[1], 2);
     const Expr again = product(halves);
     const auto parts = gradients({&again, 1}, {&g, 1}, halves);
     return std::vector<std::optional<Expr>>{std::nullopt, concatenate({*parts[0], *parts[1]}, -1)};
   });
+  return Origin("activate", {x}).with("kind", kind).with("gated", gated).gives(result);
 }
 
 named::Values named::activation_recipe(const Given& given) {

@@ -1,5 +1,6 @@
 // The rotation that NVFP4 training gives to both operands of a weight gradient.
 #include "core/fail.hpp"
+#include "expr/origin.hpp"
 #include "named/recipes.hpp"
 
 namespace warploom {
@@ -24,8 +25,8 @@ Expr hadamard_rotate(const Expr& x) {
   constexpr int kOddBitCounts = 0x6996;
   const Expr row = index_value(Index::coordinate(0), Expr::Type::integer, {kPoints, 1}), point = transpose(row);
   const Expr negated = (kOddBitCounts >> (row & point) ^ kNegatedPoints >> point) & 1;
-  return reshape_to(
-      linear(reshape_to(*groups, {count, kPoints}), cast(where(negated == 0, 0.25, -0.25), groups->dtype())), shape);
+  const Expr matrix = cast(where(negated == 0, 0.25, -0.25), groups->dtype());
+  return Origin("hadamard_rotate", {x}).gives(reshape_to(linear(reshape_to(*groups, {count, kPoints}), matrix), shape));
 }
 
 }  // namespace warploom

@@ -2,7 +2,9 @@
 #include <unordered_map>
 
 #include "core/fail.hpp"
+#include "expr/origin.hpp"
 #include "named/recipes.hpp"
+#include "named/request_fields.hpp"
 #include "runtime/once_map.hpp"
 #include "warploom/weights.hpp"
 
@@ -118,6 +120,20 @@ void write_key(std::string& key, const Request& request, Bindings inputs, std::s
   for (const Wanted& output : wanted) (key += output.name) += byte(output.dtype ? static_cast<int>(*output.dtype) : -1);
 }
 
+Origin origin_of(const Request& request, const Values& inputs, std::span<const Wanted> wanted) {
+  Operands operands;
+  Option::Texts input_names, result_names, result_types;
+  for (const auto& [name, value] : inputs) input_names.push_back(name), operands.emplace_back(value);
+  for (const auto& [name, dtype] : wanted)
+    result_names.emplace_back(name), result_types.emplace_back(dtype ? name_of(*dtype) : "");
+  return Origin("recipe", operands)
+      .with("operation", std::string(request.operation))
+      .with("", request)
+      .with("inputs", input_names)
+      .with("results", result_names)
+      .with("result_types", result_types);
+}
+
 Prepared build(const Request& request, Bindings inputs, std::span<const Wanted> wanted) {
   Graph graph;
   Values values;
@@ -200,7 +216,7 @@ std::vector<Expr> formulas(const Request& request, const Values& inputs, std::sp
                          ? retype(found->second, *dtype)
                          : found->second);
   }
-  return chosen;
+  return origin_of(request, inputs, wanted).gives_each(chosen);
 } catch (const Error& error) {
   if (std::string_view(error.what()).starts_with(fmt::format("{}: ", request.operation))) throw;
   fail(error.kind(), "{}: {}", request.operation, error.what());

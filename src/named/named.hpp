@@ -36,6 +36,9 @@ using Values = std::map<std::string, Expr, std::less<>>;
 /// The wanted results, over any expressions.
 WARPLOOM_API std::vector<Expr> formulas(const Request& request, const Values& inputs, std::span<const Wanted> wanted);
 
+/// The parts that `quantize` makes, in the order of their fields.
+std::vector<std::optional<Expr>> results_of(const Quantized<Expr>& x);
+
 struct Prepared {
   Graph graph;
   GraphPlan plan;  ///< Takes the inputs and the wanted results in the order given.

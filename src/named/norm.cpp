@@ -1,5 +1,6 @@
 #include "warploom/norm.hpp"
 
+#include "expr/origin.hpp"
 #include "named/recipes.hpp"
 
 namespace warploom {
@@ -111,11 +112,11 @@ named::Values named::norm_backward_recipe(const Given& given) {
 }
 
 Expr layer_norm(const Expr& x, const std::optional<Expr>& weight, const std::optional<Expr>& bias, const Expr& eps) {
-  return normalise(x, weight.value_or(1), bias, eps, true).value;
+  return Origin("layer_norm", {x, weight, bias, eps}).gives(normalise(x, weight.value_or(1), bias, eps, true).value);
 }
 
 Expr rms_norm(const Expr& x, const std::optional<Expr>& weight, const Expr& eps) {
-  return normalise(x, weight.value_or(1), {}, eps, false).value;
+  return Origin("rms_norm", {x, weight, eps}).gives(normalise(x, weight.value_or(1), {}, eps, false).value);
 }
 
 void layer_norm(const Destination& out, const Tensor& x, const std::optional<Tensor>& weight,

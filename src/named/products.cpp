@@ -3,6 +3,8 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "expr/option_fields.hpp"
+#include "expr/origin.hpp"
 #include "graph/product_node.hpp"
 #include "named/recipes.hpp"
 
@@ -313,14 +315,12 @@ void check_top_k(const char* operation, const Routing<Expr>& routing) {
 }  // namespace
 
 Expr linear(const Factor<Expr>& x, const Factor<Expr>& weight, const ProductOptions& options) {
-  if (x.data.rank() != 1)
-    return ProductBuilder({"linear", "x", "weight"}, device::kUngrouped, {}, options).build(x, weight);
-  Factor<Expr> row = x;
-  row.data = as_matrix(x.data);
-  const Expr result = linear(row, weight, options);
+  Factor<Expr> rows = x;
+  if (x.data.rank() == 1) rows.data = as_matrix(x.data);
+  const Expr result = ProductBuilder({"linear", "x", "weight"}, device::kUngrouped, {}, options).build(rows, weight);
   Indices shape = shape_of(result);
-  shape.erase(shape.end() - 2);
-  return reshape_to(result, shape);
+  if (x.data.rank() == 1) shape.erase(shape.end() - 2);
+  return Origin("linear", {}).with("x", x).with("weight", weight).with("", options).gives(reshape_to(result, shape));
 }
 
 Expr matmul(const Expr& a, const Expr& b, const ProductOptions& options) {
@@ -332,7 +332,7 @@ Expr matmul(const Expr& a, const Expr& b, const ProductOptions& options) {
   Indices shape = shape_of(result);
   if (a.rank() == 1) shape.erase(shape.end() - 2);
   if (b.rank() == 1) shape.pop_back();
-  return reshape_to(result, shape);
+  return Origin("matmul", {a, b}).with("", options).gives(reshape_to(result, shape));
 }
 
 Expr complex_matmul(const Expr& a, const Expr& b, const ProductOptions& options) {
@@ -368,13 +368,20 @@ Expr complex_matmul(const Expr& a, const Expr& b, const ProductOptions& options)
   Indices shape = shape_of(result);
   shape.back() = shape_of(right).end()[-2];
   shape.emplace_back(2);
-  return reshape_to(result, shape);
+  return Origin("complex_matmul", {a, b}).with("", options).gives(reshape_to(result, shape));
 }
 
 Expr grouped_linear(const Factor<Expr>& x, const Factor<Expr>& weights, const Routing<Expr>& routing,
                     const ProductOptions& options) {
   check_top_k("grouped_linear", routing);
-  return ProductBuilder({"grouped_linear", "x", "weights"}, device::kGroupedRows, routing, options).build(x, weights);
+  const Expr result =
+      ProductBuilder({"grouped_linear", "x", "weights"}, device::kGroupedRows, routing, options).build(x, weights);
+  return Origin("grouped_linear", {})
+      .with("x", x)
+      .with("weights", weights)
+      .with("", routing)
+      .with("", options)
+      .gives(result);
 }
 
 Expr grouped_weight_gradient(const Expr& grad, const Expr& x, const Routing<Expr>& routing,
@@ -383,8 +390,9 @@ Expr grouped_weight_gradient(const Expr& grad, const Expr& x, const Routing<Expr
   if (grad.rank() != 2 || x.rank() != 2 || !is_floating(grad.dtype()) || !is_floating(x.dtype()))
     reject("grouped_weight_gradient: grad is {} and x is {}; expected matrices of a floating type",
            to_string(shape_of(grad)), to_string(shape_of(x)));
-  return ProductBuilder({"grouped_weight_gradient", "grad", "x"}, device::kGroupedDepth, routing, options)
-      .build(transpose(grad), transpose(x));
+  const Expr result = ProductBuilder({"grouped_weight_gradient", "grad", "x"}, device::kGroupedDepth, routing, options)
+                          .build(transpose(grad), transpose(x));
+  return Origin("grouped_weight_gradient", {grad, x}).with("", routing).with("", options).gives(result);
 }
 
 }  // namespace warploom

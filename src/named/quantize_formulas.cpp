@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "core/fail.hpp"
+#include "expr/option_fields.hpp"
+#include "expr/origin.hpp"
 #include "named/recipes.hpp"
 
 namespace warploom {
@@ -258,14 +260,20 @@ Quantized<Expr> quantize(const Expr& x, const Quantization& how, const std::opti
                         .amax = amax,
                         .given_scale = given_scale,
                         .seed = seed};
-  if (nvfp4 && shape_of(matrix)[0].constant().value_or(0) % 2 != 0) return parts;
-  const Coded turned = scheme.rows == 0
-                           ? Coded{transpose(coded.data), coded.scales}
-                           : encode(transpose(matrix), scheme, amax, whole_scale, x.dtype(), seed_of_copy(1));
-  parts.transposed_data = turned.data;
-  parts.transposed_scales = turned.scales;
-  parts.transposed_tensor_scale = turned.tensor_scale;
-  return parts;
+  if (!nvfp4 || shape_of(matrix)[0].constant().value_or(0) % 2 == 0) {
+    const Coded turned = scheme.rows == 0
+                             ? Coded{transpose(coded.data), coded.scales}
+                             : encode(transpose(matrix), scheme, amax, whole_scale, x.dtype(), seed_of_copy(1));
+    parts.transposed_data = turned.data;
+    parts.transposed_scales = turned.scales;
+    parts.transposed_tensor_scale = turned.tensor_scale;
+  }
+  const Operands all = Origin("quantize", {x, given_scale, seed}).with("", how).gives_all(named::results_of(parts));
+  return {how, *all[0], *all[1], all[2], all[3], all[4], all[5], all[6], given_scale, seed};
+}
+
+std::vector<std::optional<Expr>> named::results_of(const Quantized<Expr>& x) {
+  return {x.data, x.scales, x.tensor_scale, x.transposed_data, x.transposed_scales, x.transposed_tensor_scale, x.amax};
 }
 
 Expr dequantize(const Quantized<Expr>& x) {
@@ -314,7 +322,7 @@ Expr values_of(const Factor<Expr>& x) {
   } else if (x.tensor_scale) {
     values = values * stop_gradient(named::single(*x.tensor_scale));
   }
-  return reshape_to(values, shape_of(codes));
+  return Origin("values_of", {}).with("x", x).gives(reshape_to(values, shape_of(codes)));
 }
 
 Factor<Expr> named::with_one_level_of_scales(Factor<Expr> x) {

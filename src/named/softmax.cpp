@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "core/fail.hpp"
+#include "expr/option_fields.hpp"
+#include "expr/origin.hpp"
 #include "named/recipes.hpp"
 
 namespace warploom {
@@ -64,7 +66,8 @@ named::Values named::softmax_backward_recipe(const Given& given) {
 }
 
 Expr softmax(const Expr& x, const BasicSoftmaxOptions<Expr>& options) {
-  return softmax_of(x * options.scale, kept_by(x, options.mask, options.causal), options.log);
+  const Expr result = softmax_of(x * options.scale, kept_by(x, options.mask, options.causal), options.log);
+  return Origin("softmax", {x}).with("", options).gives(result);
 }
 
 void softmax(const Tensor& out, const Tensor& x, const SoftmaxOptions& options, Stream stream) {

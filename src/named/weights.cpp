@@ -3,6 +3,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "expr/origin.hpp"
 #include "named/recipes.hpp"
 
 namespace warploom {
@@ -130,7 +131,7 @@ Expr prune(const Expr& weight) {
     const Expr rival = expand_blocks(column, last_blocks(weight, 1, 4), shape_of(weight));
     larger = larger + (rival > sizes || (rival == sizes && place > other));
   }
-  return cast(where(larger < 2, weight, 0), weight.dtype());
+  return Origin("prune", {weight}).gives(cast(where(larger < 2, weight, 0), weight.dtype()));
 }
 
 void prune(const Tensor& out, const Tensor& weight, Stream stream) {

@@ -10,12 +10,12 @@
 namespace warploom {
 namespace {
 
-std::vector<KernelBinary> obtain_kernels(const std::vector<KernelSource>& sources, int architecture) {
+std::vector<KernelBinary> obtain_kernels(const std::vector<KernelRequest>& sources) {
   std::vector<std::future<KernelBinary>> pending;
   pending.reserve(sources.size());
-  for (const KernelSource& source : sources) {
+  for (const KernelRequest& source : sources) {
     const auto policy = pending.empty() ? std::launch::deferred : std::launch::async;
-    pending.push_back(std::async(policy, obtain_kernel, source.name(), source.text(), architecture));
+    pending.push_back(std::async(policy, obtain_kernel, source.stem, source.text, source.architecture));
   }
   std::vector<KernelBinary> binaries;
   binaries.reserve(sources.size());
@@ -26,7 +26,10 @@ std::vector<KernelBinary> obtain_kernels(const std::vector<KernelSource>& source
 }  // namespace
 
 BuiltPlan::BuiltPlan(const Operation& operation, const PlanOptions& options)
-    : signature_(operation.signature()), device_(operation.device()), description_(operation.describe()) {
+    : signature_(operation.signature()),
+      options_(options),
+      device_(operation.device()),
+      description_(operation.describe()) {
   const char* family = operation.family().name;
   if (!device_.is_gpu() && options.target == 0) {
     if ((!options.engine.empty() && options.engine != engine_) || !options.config.empty()) {
@@ -43,15 +46,35 @@ BuiltPlan::BuiltPlan(const Operation& operation, const PlanOptions& options)
   finish_stage("open the GPU");
   configure(operation, gpu, options);
   finish_stage("choose an engine");
-  const std::vector<KernelSource> sources = launcher_->sources();
+  architecture_ = gpu.architecture;
+  const std::vector<KernelRequest> sources = requests();
   finish_stage("generate source");
-  const std::vector<KernelBinary> binaries = obtain_kernels(sources, gpu.architecture);
+  if (gpu_ != nullptr && gpu_->is_target()) {
+    for (const KernelRequest& source : sources) rehearsed_.push_back(std::make_shared<const KernelRequest>(source));
+    return;
+  }
+  const std::vector<KernelBinary> binaries = obtain_kernels(sources);
   finish_stage("compile or find kernels");
   for (const KernelBinary& binary : binaries) {
     kernel_infos_.push_back(binary.info);
     if (gpu_ != nullptr) kernels_.emplace_back(binary, *gpu_);
   }
   finish_stage("load kernels");
+}
+
+std::vector<KernelRequest> BuiltPlan::requests() const {
+  std::vector<KernelRequest> all;
+  for (const KernelSource& source : launcher_ ? launcher_->sources() : std::vector<KernelSource>{})
+    all.push_back({source.name(), source.text(), architecture_});
+  return all;
+}
+
+void BuiltPlan::launch(const Operation& operation, void* workspace, Stream stream) const {
+  if (gpu_->is_target()) {
+    std::ranges::for_each(rehearsed_, note_rehearsed);
+  } else {
+    launcher_->launch(operation, kernels_, workspace, stream.handle);
+  }
 }
 
 bool BuiltPlan::configure(const Operation& operation, const GpuInfo& gpu, const Engine& engine, const Config& config,
@@ -114,22 +137,23 @@ void BuiltPlan::run(const Operation& operation, Workspace workspace, Stream stre
            to_string(operation.device()), description_, to_string(device_));
   }
   const std::size_t needed = workspace_size(operation);
-  if (needed > 0 && (workspace.bytes < needed || workspace.data == nullptr ||
-                     reinterpret_cast<std::uintptr_t>(workspace.data) % 16 != 0)) {
+  if (needed > 0 && !device_.is_target() &&
+      (workspace.bytes < needed || workspace.data == nullptr ||
+       reinterpret_cast<std::uintptr_t>(workspace.data) % 16 != 0)) {
     reject("{}: the workspace is {} bytes at {}; expected {} bytes at a multiple of 16", family, workspace.bytes,
            workspace.data, needed);
   }
   const ProfilerRange range(family);
   if (!launcher_) return operation.run_reference();
   const ContextScope scope(*gpu_);
-  launcher_->launch(operation, kernels_, workspace.data, stream.handle);
+  launch(operation, workspace.data, stream);
 }
 
 void BuiltPlan::run_eagerly(const Operation& operation, Stream stream, Workspace workspace) const {
   const ContextScope scope(*gpu_);
   const std::size_t needed = launcher_->workspace_size(operation);
   const Scratch scratch(needed <= workspace.bytes ? 0 : needed, device_, stream);
-  launcher_->launch(operation, kernels_, needed <= workspace.bytes ? workspace.data : scratch.data(), stream.handle);
+  launch(operation, needed <= workspace.bytes ? workspace.data : scratch.data(), stream);
 }
 
 Candidate BuiltPlan::summary(const Operation& operation) const {

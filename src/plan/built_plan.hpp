@@ -19,6 +19,8 @@ class BuiltPlan {
   void run_eagerly(const Operation& operation, Stream stream, Workspace workspace = {}) const;
 
   const Launcher& launcher() const { return *launcher_; }
+  /// None on the CPU.
+  std::vector<KernelRequest> requests() const;
   /// Not timed.
   Candidate summary(const Operation& operation) const;
 
@@ -30,7 +32,10 @@ class BuiltPlan {
   bool configure(const Operation& operation, const GpuInfo& gpu, const Engine& engine, const Config& config,
                  std::size_t max_workspace);
 
+  void launch(const Operation& operation, void* workspace, Stream stream) const;
+
   Signature signature_;
+  PlanOptions options_;
   Device device_;
   std::string description_;
   std::string_view engine_ = "reference";
@@ -39,7 +44,9 @@ class BuiltPlan {
   std::string library_;
   std::unique_ptr<Launcher> launcher_;  // Null on the CPU.
   const Gpu* gpu_ = nullptr;            // Null on the CPU, and when compiled for a target.
+  int architecture_ = 0;
   std::vector<Kernel> kernels_;
+  std::vector<SharedRequest> rehearsed_;  // In their place, on a `target_gpu`.
   std::vector<KernelInfo> kernel_infos_;
   std::vector<StageTime> stage_times_;
 };

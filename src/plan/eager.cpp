@@ -113,7 +113,7 @@ void run_eagerly(const Operation& operation, Stream stream, Workspace workspace)
   if (operation.empty()) return;
   const ProfilerRange range(operation.family().name);
   if (!operation.device().is_gpu()) return operation.run_reference();
-  if (operation_observer != nullptr) (*operation_observer)(operation, stream);
+  if (operation_observer != nullptr && !operation.device().is_target()) (*operation_observer)(operation, stream);
   eager_plan(operation).run_eagerly(operation, stream, workspace);
 }
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/fail.hpp"
+#include "core/threads.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/gpu.hpp"
 
@@ -13,7 +14,7 @@ namespace {
 std::size_t byte_count(const Tensor& tensor) { return tensor.element_count() * size_of(tensor.dtype()); }
 
 std::shared_ptr<void> allocate(std::size_t bytes, Device device) {
-  if (bytes == 0) return nullptr;
+  if (bytes == 0 || device.is_target()) return nullptr;
   if (!device.is_gpu()) {
     std::shared_ptr<void> memory(std::malloc(bytes), std::free);
     if (!memory) fail(ErrorKind::out_of_memory, "Array: could not allocate {} bytes on the CPU", bytes);
@@ -23,7 +24,7 @@ std::shared_ptr<void> allocate(std::size_t bytes, Device device) {
   const ContextScope scope(gpu);
   void* memory = nullptr;
   check(driver().allocate(&memory, bytes), fmt::format("allocate {} bytes", bytes));
-  return {memory, [](void* done) { driver().free(done); }};
+  return {memory, driver().free};
 }
 
 void finish_work_on(Device device) {
@@ -43,7 +44,7 @@ Array::Array(DType dtype, const Dims& shape, std::span<const double> values, Dev
   if (std::ssize(values) != element_count()) {
     reject("Array: got {} values; expected {} for shape {}", values.size(), element_count(), to_string(shape));
   }
-#pragma omp parallel for if (element_count() > 1 << 16)
+#pragma omp parallel for num_threads(loop_threads()) if (element_count() > 1 << 16)
   for (std::int64_t i = 0; i < element_count(); ++i) {
     store_element(dtype, static_cast<std::byte*>(data()) + i * size_of(dtype), values[i]);
   }
@@ -52,7 +53,8 @@ Array::Array(DType dtype, const Dims& shape, std::span<const double> values, Dev
 
 Array Array::to(Device device) const {
   Array copy(dtype(), shape(), device);
-  if (element_count() == 0) return copy;
+  if (element_count() == 0 || device.is_target()) return copy;
+  if (this->device().is_target()) reject("Array: it is on a target, where it has no values");
   if (!device.is_gpu() && !this->device().is_gpu()) {
     std::memcpy(copy.data(), data(), byte_count(copy));
     return copy;

@@ -10,17 +10,15 @@
 #include "core/parallel.hpp"
 #include "runtime/diagnostics.hpp"
 #include "runtime/files.hpp"
-#include "runtime/record.hpp"
 #include "runtime/sealed.hpp"
-#include "warploom/kernels.hpp"
 
 namespace warploom {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kKind = "warploom bundle ", kFirstLine = "warploom bundle 1\n";
-constexpr std::size_t kMostBytes = std::size_t{1} << 30, kHeaderParts = 2;
+constexpr std::string_view kKind = "bundle";
+constexpr std::size_t kHeaderParts = 2;
 enum Field { kKey, kArchitecture, kName, kReport, kCubin, kFields };
 
 class Bundles {
@@ -30,28 +28,29 @@ class Bundles {
     return bundles;
   }
 
-  /// Nothing is added unless all of it is whole.
   BundleInfo load(const fs::path& path) {
-    const std::string bytes = read_file(path, kMostBytes);
-    if (!bytes.starts_with(kKind)) reject("{} is not a bundle", path.string());
-    if (bytes.size() >= kFirstLine.size() && !bytes.starts_with(kFirstLine))
-      reject("{} is a bundle in a newer format, or damaged; this release reads format 1", path.string());
-    const auto parts = unseal(kFirstLine, "", bytes);
-    if (!parts || parts->size() % kFields != kHeaderParts) reject("{} is damaged or cut short", path.string());
-    if (parts->front() != templates_hash())
-      reject("{} was compiled by another build of Warploom; record the run and compile it again", path.string());
+    const std::optional<BundleInfo> info = add(read_file(path, kMostSealedBytes), path.string());
+    if (!info) reject("{} was compiled by another build of Warploom; compile it again", path.string());
+    return *info;
+  }
+
+  std::optional<BundleInfo> add(std::string_view bytes, std::string_view subject) {
+    const std::vector<std::string_view> parts = unseal_as(kKind, bytes, subject);
+    if (parts.size() % kFields != kHeaderParts) reject("{} is damaged or cut short", subject);
+    if (parts.front() != templates_hash()) return std::nullopt;
 
     const std::lock_guard lock(mutex_);
-    if (compiler_.empty()) compiler_ = (*parts)[1];
+    if (compiler_.empty()) compiler_ = parts[1];
     std::set<int> architectures;
-    for (auto own = parts->begin() + kHeaderParts; own != parts->end(); own += kFields) {
+    for (auto own = parts.begin() + kHeaderParts; own != parts.end(); own += kFields) {
       int architecture = 0;
       std::from_chars(own[kArchitecture].begin(), own[kArchitecture].end(), architecture);
       architectures.insert(architecture);
       kernels_.emplace(own[kKey], binary_of(std::string(own[kName]), "bundle",
                                             {.cubin = std::string(own[kCubin]), .report = std::string(own[kReport])}));
     }
-    return {static_cast<int>(parts->size() / kFields), {architectures.begin(), architectures.end()}, bytes.size()};
+    return BundleInfo{
+        static_cast<int>(parts.size() / kFields), {architectures.begin(), architectures.end()}, bytes.size()};
   }
 
   std::optional<KernelBinary> find(const std::string& key) {
@@ -86,14 +85,13 @@ std::string kernels_compiler() {
 
 BundleInfo load_bundle(const fs::path& bundle) { return Bundles::all().load(bundle); }
 
-BundleInfo compile_bundle(const fs::path& bundle, std::span<const fs::path> records) {
+std::optional<BundleInfo> add_bundle(std::string_view bytes, std::string_view subject) {
+  return Bundles::all().add(bytes, subject);
+}
+
+Bundle make_bundle(const std::vector<KernelRequest>& all) {
   std::map<std::string, KernelRequest> distinct;
-  for (const fs::path& record : records) {
-    std::error_code ignored;
-    if (fs::equivalent(record, bundle, ignored)) reject("the bundle would overwrite the record {}", record.string());
-    for (const KernelRequest& request : read_record(record)) distinct.emplace(request.key(), request);
-  }
-  if (distinct.empty()) reject("the records have no kernels; run a program on a GPU with WARPLOOM_RECORD set");
+  for (const KernelRequest& request : all) distinct.emplace(request.key(), request);
   const std::vector<std::pair<std::string, KernelRequest>> requests(distinct.begin(), distinct.end());
   std::vector<std::array<std::string, kFields>> entries(requests.size());
   run_in_parallel(requests.size(), [&](std::size_t i) {
@@ -105,14 +103,10 @@ BundleInfo compile_bundle(const fs::path& bundle, std::span<const fs::path> reco
 
   std::vector<std::string_view> parts{templates_hash(), compiler_identity().fingerprint};
   for (const auto& entry : entries) parts.insert(parts.end(), entry.begin(), entry.end());
-  const std::string bytes = seal(kFirstLine, "", parts);
-  if (bytes.size() > kMostBytes) reject("the bundle would have {} bytes; the limit is {}", bytes.size(), kMostBytes);
-  if (!publish_file(bundle, bytes)) reject("{} cannot be written", bundle.string());
-  // A server seldom runs as the user who built it.
-  fs::permissions(bundle, fs::perms::group_read | fs::perms::others_read, fs::perm_options::add);
+  const std::string bytes = seal_as(kKind, parts);
   std::set<int> architectures;
   for (const auto& [key, request] : requests) architectures.insert(request.architecture);
-  return {static_cast<int>(requests.size()), {architectures.begin(), architectures.end()}, bytes.size()};
+  return {bytes, {static_cast<int>(requests.size()), {architectures.begin(), architectures.end()}, bytes.size()}};
 }
 
 }  // namespace warploom

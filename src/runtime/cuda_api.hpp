@@ -4,6 +4,9 @@
 #include <cstdint>
 
 struct CUstream_st;
+struct CUgraph_st;
+struct CUgraphNode_st;
+struct CUgraphExec_st;
 
 // The part of the CUDA driver's ABI that Warploom uses, so that building needs no toolkit.
 // tests/runtime/cuda_api_test.cpp compares it with cuda.h where that is installed.
@@ -14,8 +17,9 @@ using Context = struct ContextHandle*;
 using Module = struct ModuleHandle*;
 using Function = struct FunctionHandle*;
 using Event = struct EventHandle*;
-using Graph = struct GraphHandle*;
-using GraphExec = struct GraphExecHandle*;
+using Graph = CUgraph_st*;
+using GraphNode = CUgraphNode_st*;
+using GraphExec = CUgraphExec_st*;
 using MemoryPool = struct MemoryPoolHandle*;
 using Stream = CUstream_st*;
 
@@ -48,47 +52,50 @@ struct PoolProperties {
 };
 
 // X(member, exported symbol, parameters). Device addresses are passed as pointers, which the ABI treats alike.
-#define WL_CUDA_FUNCTIONS(X)                                                                      \
-  X(init, cuInit, unsigned)                                                                       \
-  X(version, cuDriverGetVersion, int*)                                                            \
-  X(error_name, cuGetErrorName, Result, const char**)                                             \
-  X(error_string, cuGetErrorString, Result, const char**)                                         \
-  X(device_count, cuDeviceGetCount, int*)                                                         \
-  X(device, cuDeviceGet, int*, int)                                                               \
-  X(device_name, cuDeviceGetName, char*, int, int)                                                \
-  X(device_attribute, cuDeviceGetAttribute, int*, int, int)                                       \
-  X(device_memory, cuDeviceTotalMem_v2, std::size_t*, int)                                        \
-  X(retain_primary_context, cuDevicePrimaryCtxRetain, Context*, int)                              \
-  X(current_context, cuCtxGetCurrent, Context*)                                                   \
-  X(set_context, cuCtxSetCurrent, Context)                                                        \
-  X(synchronize_context, cuCtxSynchronize, void)                                                  \
-  X(load_module, cuModuleLoadData, Module*, const void*)                                          \
-  X(module_function, cuModuleGetFunction, Function*, Module, const char*)                         \
-  X(set_function_attribute, cuFuncSetAttribute, Function, int, int)                               \
-  X(launch, cuLaunchKernelEx, const LaunchConfig*, Function, void**, void**)                      \
-  X(encode_tensor_map, cuTensorMapEncodeTiled, void*, int, unsigned, void*, const std::uint64_t*, \
-    const std::uint64_t*, const unsigned*, const unsigned*, int, int, int, int)                   \
-  X(allocate, cuMemAlloc_v2, void**, std::size_t)                                                 \
-  X(free, cuMemFree_v2, void*)                                                                    \
-  X(allocate_host, cuMemHostAlloc, void**, std::size_t, unsigned)                                 \
-  X(copy, cuMemcpy, void*, const void*, std::size_t)                                              \
-  X(create_pool, cuMemPoolCreate, MemoryPool*, const PoolProperties*)                             \
-  X(set_pool_attribute, cuMemPoolSetAttribute, MemoryPool, int, void*)                            \
-  X(allocate_async, cuMemAllocFromPoolAsync, void**, std::size_t, MemoryPool, Stream)             \
-  X(free_async, cuMemFreeAsync, void*, Stream)                                                    \
-  X(create_stream, cuStreamCreate, Stream*, unsigned)                                             \
-  X(destroy_stream, cuStreamDestroy_v2, Stream)                                                   \
-  X(synchronize_stream, cuStreamSynchronize, Stream)                                              \
-  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)                               \
-  X(begin_capture, cuStreamBeginCapture_v2, Stream, int)                                          \
-  X(end_capture, cuStreamEndCapture, Stream, Graph*)                                              \
-  X(instantiate_graph, cuGraphInstantiateWithFlags, GraphExec*, Graph, unsigned long long)        \
-  X(launch_graph, cuGraphLaunch, GraphExec, Stream)                                               \
-  X(destroy_graph, cuGraphDestroy, Graph)                                                         \
-  X(destroy_graph_exec, cuGraphExecDestroy, GraphExec)                                            \
-  X(create_event, cuEventCreate, Event*, unsigned)                                                \
-  X(destroy_event, cuEventDestroy_v2, Event)                                                      \
-  X(record_event, cuEventRecord, Event, Stream)                                                   \
+#define WL_CUDA_FUNCTIONS(X)                                                                            \
+  X(init, cuInit, unsigned)                                                                             \
+  X(version, cuDriverGetVersion, int*)                                                                  \
+  X(error_name, cuGetErrorName, Result, const char**)                                                   \
+  X(error_string, cuGetErrorString, Result, const char**)                                               \
+  X(device_count, cuDeviceGetCount, int*)                                                               \
+  X(device, cuDeviceGet, int*, int)                                                                     \
+  X(device_name, cuDeviceGetName, char*, int, int)                                                      \
+  X(device_attribute, cuDeviceGetAttribute, int*, int, int)                                             \
+  X(device_memory, cuDeviceTotalMem_v2, std::size_t*, int)                                              \
+  X(retain_primary_context, cuDevicePrimaryCtxRetain, Context*, int)                                    \
+  X(current_context, cuCtxGetCurrent, Context*)                                                         \
+  X(set_context, cuCtxSetCurrent, Context)                                                              \
+  X(synchronize_context, cuCtxSynchronize, void)                                                        \
+  X(load_module, cuModuleLoadData, Module*, const void*)                                                \
+  X(module_function, cuModuleGetFunction, Function*, Module, const char*)                               \
+  X(set_function_attribute, cuFuncSetAttribute, Function, int, int)                                     \
+  X(launch, cuLaunchKernelEx, const LaunchConfig*, Function, void**, void**)                            \
+  X(encode_tensor_map, cuTensorMapEncodeTiled, void*, int, unsigned, void*, const std::uint64_t*,       \
+    const std::uint64_t*, const unsigned*, const unsigned*, int, int, int, int)                         \
+  X(allocate, cuMemAlloc_v2, void**, std::size_t)                                                       \
+  X(free, cuMemFree_v2, void*)                                                                          \
+  X(allocate_host, cuMemHostAlloc, void**, std::size_t, unsigned)                                       \
+  X(copy, cuMemcpy, void*, const void*, std::size_t)                                                    \
+  X(create_pool, cuMemPoolCreate, MemoryPool*, const PoolProperties*)                                   \
+  X(set_pool_attribute, cuMemPoolSetAttribute, MemoryPool, int, void*)                                  \
+  X(allocate_async, cuMemAllocFromPoolAsync, void**, std::size_t, MemoryPool, Stream)                   \
+  X(free_async, cuMemFreeAsync, void*, Stream)                                                          \
+  X(create_stream, cuStreamCreate, Stream*, unsigned)                                                   \
+  X(destroy_stream, cuStreamDestroy_v2, Stream)                                                         \
+  X(synchronize_stream, cuStreamSynchronize, Stream)                                                    \
+  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)                                     \
+  X(begin_capture, cuStreamBeginCapture_v2, Stream, int)                                                \
+  X(end_capture, cuStreamEndCapture, Stream, Graph*)                                                    \
+  X(create_graph, cuGraphCreate, Graph*, unsigned)                                                      \
+  X(add_child_graph, cuGraphAddChildGraphNode, GraphNode*, Graph, const GraphNode*, std::size_t, Graph) \
+  X(set_child_graph, cuGraphExecChildGraphNodeSetParams, GraphExec, GraphNode, Graph)                   \
+  X(instantiate_graph, cuGraphInstantiateWithFlags, GraphExec*, Graph, unsigned long long)              \
+  X(launch_graph, cuGraphLaunch, GraphExec, Stream)                                                     \
+  X(destroy_graph, cuGraphDestroy, Graph)                                                               \
+  X(destroy_graph_exec, cuGraphExecDestroy, GraphExec)                                                  \
+  X(create_event, cuEventCreate, Event*, unsigned)                                                      \
+  X(destroy_event, cuEventDestroy_v2, Event)                                                            \
+  X(record_event, cuEventRecord, Event, Stream)                                                         \
   X(elapsed_milliseconds, cuEventElapsedTime, float*, Event, Event)
 
 struct Driver {

@@ -1,6 +1,7 @@
 #include "runtime/driver.hpp"
 
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include "core/fail.hpp"
 
@@ -10,6 +11,8 @@ namespace {
 constexpr std::string_view kAdvice =
     "GPU tensors need an NVIDIA GPU with driver 525 or later (https://www.nvidia.com/drivers; in a container, start it "
     "with --gpus all). CPU tensors work without one.";
+
+bool started_before_fork = false;
 
 std::string describe(const Driver& api, cuda::Result result) {
   const char *name = nullptr, *meaning = nullptr;
@@ -34,6 +37,7 @@ Driver load() {
   if (const cuda::Result result = api.init(0); result != cuda::kSuccess) {
     fail(ErrorKind::unavailable, "The CUDA driver did not start ({}). {}", describe(api, result), kAdvice);
   }
+  pthread_atfork(nullptr, nullptr, [] { started_before_fork = true; });
   return api;
 }
 
@@ -41,6 +45,11 @@ Driver load() {
 
 const Driver& driver() {
   static const Driver api = load();
+  if (started_before_fork) {
+    fail(ErrorKind::unavailable,
+         "This process was forked after CUDA had started, and so cannot use a GPU. Fork before the first GPU call, or "
+         "start the process afresh (in Python, with the 'spawn' method). CPU tensors still work.");
+  }
   return api;
 }
 

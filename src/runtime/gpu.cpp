@@ -45,10 +45,34 @@ const std::vector<GpuInfo>& all_gpus() {
   return gpus;
 }
 
+struct Targets {
+  static Targets& all() {
+    static auto& targets = *new Targets;
+    return targets;
+  }
+
+  std::mutex mutex;
+  std::vector<const Gpu*> gpus;
+};
+
 }  // namespace
+
+Device target_gpu(const GpuInfo& info) {
+  if (info.multiprocessors < 2 || info.multiprocessors > 4096 || info.shared_bytes_per_block < 48 << 10) {
+    reject(
+        "target_gpu: it has {} multiprocessors with {} bytes of shared memory; expected 2 to 4096, with 48 KiB or more",
+        info.multiprocessors, info.shared_bytes_per_block);
+  }
+  Targets& targets = Targets::all();
+  const std::lock_guard lock(targets.mutex);
+  const auto place = std::ranges::find(targets.gpus, info, &Gpu::info) - targets.gpus.begin();
+  if (place == std::ssize(targets.gpus)) targets.gpus.push_back(new Gpu(info));
+  return gpu(Device::kFirstTarget + static_cast<int>(place));
+}
 
 int gpu_count() {
   try {
+    driver();  // Refuses after a fork.
     return static_cast<int>(all_gpus().size());
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::unavailable) throw;
@@ -58,6 +82,7 @@ int gpu_count() {
 
 const GpuInfo& gpu_info(Device device) {
   if (!device.is_gpu()) reject("gpu_info: the device is cpu; expected a GPU");
+  if (device.is_target()) return Gpu::of(device).info();
   if (device.gpu_index >= std::ssize(all_gpus())) {
     fail(ErrorKind::unavailable, "{} does not exist: this process sees {} GPUs (check CUDA_VISIBLE_DEVICES)",
          to_string(device), all_gpus().size());
@@ -66,6 +91,13 @@ const GpuInfo& gpu_info(Device device) {
 }
 
 const Gpu& Gpu::of(Device device) {
+  if (device.is_target()) {
+    Targets& targets = Targets::all();
+    const std::lock_guard lock(targets.mutex);
+    if (device.gpu_index - Device::kFirstTarget >= std::ssize(targets.gpus))
+      fail(ErrorKind::unavailable, "{} does not exist", to_string(device));
+    return *targets.gpus[device.gpu_index - Device::kFirstTarget];
+  }
   gpu_info(device);  // Refuses a device that does not exist.
   static auto& gpus = *new std::vector<std::atomic<const Gpu*>>(all_gpus().size());
   static std::mutex creation;
@@ -77,7 +109,7 @@ const Gpu& Gpu::of(Device device) {
   return *slot;
 }
 
-Gpu::Gpu(Device device) : device_(device) {
+Gpu::Gpu(Device device) : info_(gpu_info(device)) {
   const RelaxedCaptureScope relaxed;
   check(driver().retain_primary_context(&context_, device_handle(device.gpu_index)), "create a context");
   const ContextScope scope(*this);
@@ -93,13 +125,13 @@ Gpu::Gpu(Device device) : device_(device) {
 
 int* index_error_flag(Device device) {
   static int cpu_flag = 0;
-  return device.is_gpu() ? Gpu::of(device).error_flag_ : &cpu_flag;
+  return device.is_gpu() && !device.is_target() ? Gpu::of(device).error_flag_ : &cpu_flag;
 }
 
 bool take_index_error(Device device) { return std::atomic_ref(*index_error_flag(device)).exchange(0) != 0; }
 
 void synchronize(Device device, Stream stream) {
-  if (!device.is_gpu()) return;
+  if (!device.is_gpu() || device.is_target()) return;
   const ContextScope scope(Gpu::of(device));
   check(driver().synchronize_stream(stream.handle), "finish the queued work");
 }
@@ -120,6 +152,7 @@ GpuInfo typical_gpu(int architecture) {
 }
 
 ContextScope::ContextScope(const Gpu& gpu) {
+  if (gpu.is_target()) return;
   check(driver().current_context(&previous_), "read the current context");
   switched_ = previous_ != gpu.context();
   if (switched_) check(driver().set_context(gpu.context()), "switch context");

@@ -10,28 +10,28 @@ class Gpu {
  public:
   static const Gpu& of(Device device);
 
-  const GpuInfo& info() const { return gpu_info(device_); }
+  const GpuInfo& info() const { return info_; }
+  bool is_target() const { return context_ == nullptr; }
   cuda::Context context() const { return context_; }
   cuda::MemoryPool scratch_pool() const { return scratch_pool_; }
 
  private:
   explicit Gpu(Device device);
+  explicit Gpu(GpuInfo target) : info_(std::move(target)) {}
 
-  Device device_;
+  GpuInfo info_;
   cuda::Context context_ = nullptr;
   cuda::MemoryPool scratch_pool_ = nullptr;
   int* error_flag_ = nullptr;
 
   friend int* index_error_flag(Device device);
+  friend Device target_gpu(const GpuInfo& info);
 };
 
 /// The word that operations on `device` set when they meet a bad index. Host and device share the address.
 int* index_error_flag(Device device);
 
-/// Stands in for a GPU when compiling without one.
-GpuInfo typical_gpu(int architecture);
-
-/// Makes a GPU's context current for a scope.
+/// Makes a GPU's context current for a scope. A target has none.
 class ContextScope {
  public:
   explicit ContextScope(const Gpu& gpu);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "runtime/driver.hpp"
@@ -14,9 +15,12 @@ template <class Handle, class... Parameters>
 Owned<Handle> create(cuda::Result (*make)(Handle*, Parameters...), cuda::Result (*destroy)(Handle),
                      std::type_identity_t<Parameters>... arguments) {
   Handle handle = nullptr;
-  check(make(&handle, arguments...), "prepare a timing");
+  check(make(&handle, arguments...), "create a stream, an event or a graph");
   return {handle, destroy};
 }
+
+/// What `work` queues on a new stream of the current context.
+Owned<cuda::Graph> capture(const std::function<void(cuda::Stream)>& work);
 
 /// Times work on a stream by the GPU's clock.
 class GpuTimer {

@@ -58,12 +58,16 @@ KernelBinary binary_of(const std::string& name, const std::string& origin, Compi
 NamedKernel read_or_compile(const KernelRequest& request) {
   const std::string name =
       fmt::format("{}_{}", request.stem, hash_hex(compiler_identity().fingerprint + request.key()));
-  if (std::optional<CompiledKernel> kernel = DiskCache::standard().find(name)) return {name, *std::move(kernel), true};
-  std::vector<std::string> flags = request.flags();
-  flags.push_back("-DWL_KERNEL_NAME=" + name);
-  NamedKernel made{name, compile(request.text, flags)};
-  DiskCache::standard().store(name, made.kernel);
-  return made;
+  std::optional<CompiledKernel> kernel = DiskCache::standard().find(name);
+  const bool was_on_disk = kernel.has_value();
+  if (!was_on_disk) {
+    std::vector<std::string> flags = request.flags();
+    flags.push_back("-DWL_KERNEL_NAME=" + name);
+    kernel = compile(request.text, flags);
+    DiskCache::standard().store(name, *kernel);
+  }
+  dump(name, request.text, *kernel);
+  return {name, *std::move(kernel), was_on_disk};
 }
 
 KernelBinary obtain_kernel(const std::string& stem, const std::string& text, int architecture) {
@@ -76,13 +80,13 @@ KernelBinary obtain_kernel(const std::string& stem, const std::string& text, int
     // The disk is no safe source either: its entries come and go.
     if (!found && is_strict()) {
       fail(ErrorKind::compilation,
-           "this call needs a kernel ({} for sm_{}) that no bundle has, and compiling is forbidden. Record such a call "
-           "with WARPLOOM_RECORD, and give that to `warploom compile`",
+           "this call needs a kernel ({} for sm_{}) that no bundle has, and compiling is forbidden. Give its graph, or "
+           "a "
+           "run recorded with WARPLOOM_RECORD, to `warploom compile`",
            stem, architecture);
     }
     if (!found) {
       NamedKernel made = read_or_compile(request);
-      dump(made.name, text, made.kernel);
       found = binary_of(made.name, made.was_on_disk ? "disk" : "compiled", std::move(made.kernel));
     }
     add_to_record(request);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -17,5 +19,12 @@ struct KernelRequest {
 };
 
 const std::string& templates_hash();
+
+using SharedRequest = std::shared_ptr<const KernelRequest>;
+
+/// Says that a call on a target would need this kernel.
+void note_rehearsed(const SharedRequest& request);
+/// The kernels that `calls` would need on targets. Only this thread's calls count.
+std::vector<KernelRequest> rehearsed_kernels(const std::function<void()>& calls);
 
 }  // namespace warploom

@@ -7,7 +7,7 @@
 namespace warploom {
 
 Scratch::Scratch(std::size_t bytes, Device device, Stream stream) : device_(device), stream_(stream) {
-  if (bytes == 0) return;
+  if (bytes == 0 || device.is_target()) return;
   if (stream.allocator == nullptr) {
     check(driver().allocate_async(&data_, bytes, Gpu::of(device).scratch_pool(), stream.handle), "allocate workspace");
     return;

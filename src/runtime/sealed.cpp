@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "core/fail.hpp"
 #include "runtime/hash.hpp"
 
 namespace warploom {
@@ -15,7 +16,27 @@ std::string checksum(std::string_view key, std::string_view body) {
   return hash_hex(std::string(key) + hash_hex(body));
 }
 
+std::string first_line_of(std::string_view kind) { return fmt::format("warploom {} 1\n", kind); }
+
 }  // namespace
+
+std::string seal_as(std::string_view kind, std::span<const std::string_view> parts) {
+  std::string bytes = seal(first_line_of(kind), "", parts);
+  if (bytes.size() > kMostSealedBytes)
+    reject("the {} would have {} bytes; the limit is {}", kind, bytes.size(), kMostSealedBytes);
+  return bytes;
+}
+
+std::vector<std::string_view> unseal_as(std::string_view kind, std::string_view bytes, std::string_view subject) {
+  const std::string first_line = first_line_of(kind);
+  if (!bytes.starts_with(fmt::format("warploom {} ", kind))) reject("{} is not a saved {}", subject, kind);
+  if (bytes.size() > kMostSealedBytes) reject("{} has more than {} bytes", subject, kMostSealedBytes);
+  if (bytes.size() >= first_line.size() && !bytes.starts_with(first_line))
+    reject("{} is a {} in a newer format, or damaged; this release reads format 1", subject, kind);
+  const auto parts = unseal(first_line, "", bytes);
+  if (!parts) reject("{} is damaged or cut short", subject);
+  return *parts;
+}
 
 std::string seal(std::string_view first_line, std::string_view key, std::span<const std::string_view> parts) {
   std::string body;

@@ -23,20 +23,6 @@ double median_of_rounds(int rounds, const std::function<double()>& round) {
   return samples[rounds / 2];
 }
 
-Owned<cuda::Graph> capture(cuda::Stream stream, const std::function<void()>& work) {
-  const Driver& api = driver();
-  check(api.begin_capture(stream, cuda::kCaptureThreadLocal), "begin a capture");
-  cuda::Graph graph = nullptr;
-  try {
-    work();
-  } catch (...) {
-    if (api.end_capture(stream, &graph) == cuda::kSuccess) api.destroy_graph(graph);
-    throw;
-  }
-  check(api.end_capture(stream, &graph), "end a capture");
-  return {graph, api.destroy_graph};
-}
-
 }  // namespace
 
 double time_calls(Device device, int calls, const std::function<void(int, Stream)>& call) {
@@ -54,8 +40,8 @@ double time_calls(Device device, int calls, const std::function<void(int, Stream
   const ContextScope scope(Gpu::of(device));
   const Driver& api = driver();
   check(api.synchronize_context(), "finish the queued work");
+  const auto graph = capture(call_all);
   const auto stream = create(api.create_stream, api.destroy_stream, cuda::kStreamNonBlocking);
-  const auto graph = capture(stream.get(), [&] { call_all(stream.get()); });
   const auto executable = create(api.instantiate_graph, api.destroy_graph_exec, graph.get(), 0);
   const GpuTimer timer;
   return median_of_rounds(7, [&] {

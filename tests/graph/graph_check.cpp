@@ -1,9 +1,26 @@
 #include "graph/graph_check.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <deque>
 
 namespace warploom::test {
+
+testing::AssertionResult survives_saving(const Graph& graph) {
+  const auto summary = [](const Graph& own) {
+    const GraphPlan plan = lazily(own);
+    std::string text = own.save() + own.key() + plan.explain();
+    for (const Graph::Named& output : own.outputs()) text += output.value.to_string();
+    for (const std::span<const Port> ports : {plan.inputs(), plan.outputs()}) {
+      for (const Port& port : ports)
+        text += fmt::format("{} {} {}", port.name, name_of(port.dtype), fmt::join(port.size_formulas, ","));
+    }
+    return text;
+  };
+  const std::string before = summary(graph), after = summary(Graph::load(graph.save()));
+  return before == after ? testing::AssertionSuccess() : testing::AssertionFailure() << before << "\nbecame\n" << after;
+}
 
 int kernels_in(const GraphPlan& plan) { return static_cast<int>(std::ranges::count(plan.explain(), '\n')); }
 

@@ -24,6 +24,9 @@ struct GraphInputs {
 /// Runs the plan fused on the GPU, in poisoned and guarded buffers, and compares each output with the CPU's.
 testing::AssertionResult matches_reference(const GraphPlan& plan, const GraphInputs& inputs);
 
+/// Whether a saved and loaded copy has the same bytes, key, ports and fused kernels.
+testing::AssertionResult survives_saving(const Graph& graph);
+
 inline GraphPlan lazily(const Graph& graph) { return graph.compile({.lazy = true}); }
 int kernels_in(const GraphPlan& plan);
 

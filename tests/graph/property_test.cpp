@@ -144,6 +144,14 @@ TEST_P(RandomGraphs, MatchTheReference) {
       << random.graph.outputs().back().value.to_string();
 }
 
+TEST_P(RandomGraphs, SurviveSaving) {
+  const Graph graph = RandomGraph(seed()).graph, other = RandomGraph(seed() + 1).graph;
+  EXPECT_EQ(graph.key(), RandomGraph(seed()).graph.key());
+  EXPECT_NE(graph.key(), other.key());
+  for (const Graph& own : {graph, graph.for_training({"x0"}), graph.backward({"x0"}, {"y0"})})
+    EXPECT_TRUE(survives_saving(own));
+}
+
 TEST_P(RandomGraphs, HaveGradientsThatDo) {
   RandomGraph random(seed());
   std::vector<Binding> shapes;

@@ -105,7 +105,7 @@ def test_a_recorded_run_needs_no_nvrtc_with_its_bundle(gpu, tmp_path):
     assert origin(command(*SMALL, **server)) == "bundle"
     assert "compiling is forbidden" in command(*SMALL, "--alibi", **server).stderr
     assert warploom.load_bundle(bundle) == 1
-    with pytest.raises(warploom.InvalidArgumentError, match="is not a bundle"):
+    with pytest.raises(warploom.InvalidArgumentError, match="is not a saved bundle"):
         warploom.load_bundle(record)
 
 

@@ -29,18 +29,6 @@ class Bundle : public testing::Test {
     return {"idle", R"(extern "C" __global__ void WL_KERNEL_NAME() {})", architecture};
   }
 
-  /// Changes, cuts, repeats or inserts a few bytes.
-  std::string damaged(std::string bytes) {
-    const auto at =
-        static_cast<std::size_t>(random.between(0, std::min<int>(std::ssize(bytes) - 1, random.pick({200, 1 << 20}))));
-    switch (random.between(0, 3)) {
-      case 0: return bytes.substr(0, at);
-      case 1: return bytes.insert(at, bytes.substr(at, random.between(1, 40)));
-      case 2: return bytes.insert(at, random.pick({1, 100'000}), '[');
-      default: bytes[at] = static_cast<char>(bytes[at] ^ random.between(1, 255)); return bytes;
-    }
-  }
-
   const fs::path root = fs::path(testing::TempDir()) / fmt::format("warploom bundle {}", getpid());
   const fs::path record = root / "record", bundle = root / "bundle";
   Random random{5};
@@ -66,12 +54,13 @@ TEST_F(Bundle, AnyDamageIsNamed) {
     load_bundle(bundle);
   };
   EXPECT_TRUE(fails_with("newer format", [&] { load("warploom bundle 2" + whole.substr(17)); }));
-  for (int round = 0; round < 500; ++round) EXPECT_TRUE(fails_with(bundle.string(), [&] { load(damaged(whole)); }));
+  for (int round = 0; round < 500; ++round)
+    EXPECT_TRUE(fails_with(bundle.string(), [&] { load(random.damaged(whole)); }));
 
   // With a checksum that fits, only the parts' lengths can tell.
   int refused = 0;
   for (int round = 0; round < 500; ++round) {
-    const std::string body = damaged(whole.substr(first_line.size() + 32));
+    const std::string body = random.damaged(whole.substr(first_line.size() + 32));
     refused += fails_with(bundle.string(), [&] { load(first_line + hash_hex(hash_hex(body)).append(body)); }) ? 1 : 0;
   }
   EXPECT_GT(refused, 350);
@@ -81,7 +70,7 @@ TEST_F(Bundle, AnyDamageIsNamed) {
 TEST_F(Bundle, ADamagedRecordNamesItsLine) {
   const std::string whole = read_file(record, 1 << 20);
   for (int round = 0; round < 500; ++round) {
-    std::ofstream(record, std::ios::binary) << damaged(whole);
+    std::ofstream(record, std::ios::binary) << random.damaged(whole);
     try {
       EXPECT_LE(read_record(record).size(), 3);
     } catch (const Error& error) {

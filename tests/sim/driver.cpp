@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstring>
 #include <fstream>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <sstream>
@@ -32,15 +33,21 @@ struct ModuleHandle {
 struct EventHandle {
   std::chrono::steady_clock::time_point time;
 };
-struct GraphHandle {
-  std::vector<sim::Deferred> nodes;
-};
-struct GraphExecHandle : GraphHandle {};
 
 }  // namespace warploom::cuda
 
+/// Nodes run in the order in which they were added.
+struct CUgraph_st {
+  std::vector<sim::Deferred> nodes;
+  bool allocates = false;
+};
+struct CUgraphExec_st : CUgraph_st {};
+struct CUgraphNode_st {
+  std::size_t first, count;  ///< A child graph's nodes among its parent's.
+};
+
 struct CUstream_st {
-  std::unique_ptr<cuda::GraphHandle> capture;
+  std::unique_ptr<CUgraph_st> capture;
 };
 
 namespace {
@@ -261,7 +268,8 @@ Result cuMemcpy(void* to, const void* from, std::size_t bytes) {
 Result cuMemPoolCreate(MemoryPool* pool, const PoolProperties* /*properties*/) { return give(pool, nullptr); }
 Result cuMemPoolSetAttribute(MemoryPool /*pool*/, int /*attribute*/, void* /*value*/) { return kSuccess; }
 
-Result cuMemAllocFromPoolAsync(void** address, std::size_t bytes, MemoryPool /*pool*/, Stream /*stream*/) {
+Result cuMemAllocFromPoolAsync(void** address, std::size_t bytes, MemoryPool /*pool*/, Stream stream) {
+  if (capturing(stream)) stream->capture->allocates = true;
   return cuMemAlloc_v2(address, bytes);
 }
 
@@ -282,14 +290,33 @@ Result cuThreadExchangeStreamCaptureMode(int* mode) { return give(mode, std::exc
 Result cuStreamBeginCapture_v2(Stream stream, int /*mode*/) {
   return in_context([&] {
     require(stream != nullptr && !capturing(stream), "this stream cannot begin a capture");
-    stream->capture = std::make_unique<GraphHandle>();
+    stream->capture = std::make_unique<CUgraph_st>();
   });
 }
 
 Result cuStreamEndCapture(Stream stream, Graph* graph) { return give(graph, stream->capture.release()); }
 Result cuGraphInstantiateWithFlags(GraphExec* executable, Graph graph, unsigned long long /*flags*/) {
-  return give(executable, new GraphExecHandle{*graph});
+  return give(executable, new CUgraphExec_st{*graph});
 }
+Result cuGraphCreate(Graph* graph, unsigned /*flags*/) { return give(graph, new CUgraph_st); }
+
+Result cuGraphAddChildGraphNode(GraphNode* node, Graph graph, const GraphNode* /*after*/, std::size_t /*count*/,
+                                Graph child) {
+  static auto& kept = *new std::list<CUgraphNode_st>;
+  return guarded([&] {
+    require(!child->allocates, "a child graph allocates memory");
+    *node = &kept.emplace_back(CUgraphNode_st{graph->nodes.size(), child->nodes.size()});
+    graph->nodes.insert(graph->nodes.end(), child->nodes.begin(), child->nodes.end());
+  });
+}
+
+Result cuGraphExecChildGraphNodeSetParams(GraphExec executable, GraphNode node, Graph child) {
+  return guarded([&] {
+    require(child->nodes.size() == node->count, "the child graph has another shape");
+    std::ranges::copy(child->nodes, &executable->nodes[node->first]);
+  });
+}
+
 Result cuGraphDestroy(Graph graph) { return destroy(graph); }
 Result cuGraphExecDestroy(GraphExec executable) { return destroy(executable); }
 

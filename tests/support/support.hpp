@@ -42,6 +42,17 @@ class Random {
     return choices.begin()[between(0, static_cast<int>(choices.size()) - 1)];
   }
 
+  /// Changes, cuts, repeats or inserts a few bytes.
+  std::string damaged(std::string bytes) {
+    const auto at = static_cast<std::size_t>(between(0, std::min<int>(std::ssize(bytes) - 1, pick({200, 1 << 20}))));
+    switch (between(0, 3)) {
+      case 0: return bytes.substr(0, at);
+      case 1: return bytes.insert(at, bytes.substr(at, between(1, 40)));
+      case 2: return bytes.insert(at, pick({1, 100'000}), '[');
+      default: bytes[at] = static_cast<char>(bytes[at] ^ between(1, 255)); return bytes;
+    }
+  }
+
  private:
   std::mt19937 generator_;
   std::normal_distribution<double> normal_;

@@ -2,6 +2,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/elements.hpp"
+#include "core/threads.hpp"
 #include "expr/program.hpp"
 #include "expr/table.hpp"
 #include "ops/attention/score_rule.hpp"
@@ -75,7 +76,7 @@ class BlockMaskOperation final : public SingleKernelOperation {
   void run_reference() const override {
     const std::array<std::string, 4> variables{"batch", "head", "query", "key"};
     ExprProgram rule(traits_.mask_mod ? traits_.mask_mod->body : Expr(true), variables, tables_);
-#pragma omp parallel for firstprivate(rule)
+#pragma omp parallel for num_threads(loop_threads()) firstprivate(rule)
     for (std::int64_t block = 0; block < out_.element_count(); ++block) {
       const std::int64_t column = block % out_.size(3), row = block / out_.size(3) % out_.size(2);
       const std::int64_t matrix = block / out_.size(3) / out_.size(2), batch = matrix / out_.size(1),

@@ -5,6 +5,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/elements.hpp"
+#include "core/threads.hpp"
 #include "ops/attention/merge_arguments.cuh"
 #include "ops/attention/problem.hpp"
 #include "plan/built_plan.hpp"
@@ -57,7 +58,7 @@ class MergeOperation final : public SingleKernelOperation {
   bool empty() const override { return out().element_count() == 0; }
 
   void run_reference() const override {
-#pragma omp parallel for
+#pragma omp parallel for num_threads(loop_threads())
     for (int row = 0; row < rows(); ++row)
       merge_row(row / out().size(2) / out().size(1), row / out().size(2) % out().size(1), row % out().size(2));
   }

@@ -6,6 +6,7 @@
 
 #include "core/elements.hpp"
 #include "core/hadamard.hpp"
+#include "core/threads.hpp"
 #include "ops/attention/reference.hpp"
 #include "runtime/gpu.hpp"
 
@@ -80,7 +81,7 @@ void attend_head(const Problem& p, const Encoders& encoders, int batch, int head
   const double sink = p.sinks ? get(*p.sinks, 0, head) : -kInfinity;
   rule.select(batch, head, q, k);
 
-#pragma omp parallel for schedule(dynamic, 8) firstprivate(rule) if (queries.length > 8)
+#pragma omp parallel for num_threads(loop_threads()) schedule(dynamic, 8) firstprivate(rule) if (queries.length > 8)
   for (std::int64_t i = 0; i < queries.length; ++i) {
     const auto [begin, end] = rule.keys_of(i);
     std::vector<double> scores(end - begin);

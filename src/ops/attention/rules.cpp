@@ -57,7 +57,8 @@ Rule::Rule(const Expr& formula, Expr::Type type) {
   const std::string key = hash_hex(ExprProgram(body).device_function(name) + body.to_string());
   static auto& formulas = *new OnceMap<std::string, Formula>;
   formula_ = &formulas.get(key, [&] {
-    return Formula{body,
+    return Formula{formula,
+                   body,
                    key,
                    static_cast<int>(tensors_.size()),
                    {reads(body, {"batch"}), reads(body, {"head"}), reads(body, {"query"})}};
@@ -76,6 +77,7 @@ void Rule::rebind(std::span<const Tensor> tensors) {
   std::ranges::copy(tensors, tensors_.begin());
 }
 
+const Expr& Rule::expression() const { return formula_->written; }
 const std::string& Rule::key() const { return formula_->key; }
 
 }  // namespace warploom

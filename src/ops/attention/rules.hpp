@@ -9,6 +9,7 @@ namespace warploom {
 
 /// There is one for each distinct formula, and it lasts as long as the process.
 struct Rule::Formula {
+  Expr written;
   Expr body;  ///< Its lookups hold only the place, type and rank of their tensor.
   std::string key;
   int tables;

@@ -5,6 +5,7 @@
 
 #include "core/hadamard.hpp"
 #include "core/small_float.hpp"
+#include "core/threads.hpp"
 #include "ops/kv_cache/cache_call.hpp"
 
 namespace warploom::cache_ops {
@@ -124,7 +125,7 @@ void gather_reference(const CacheTraits& traits, const device::GatherArguments& 
                     traits.element == f64 ? stored[c] : restored[c]);
     }
   };
-#pragma omp parallel for collapse(2)
+#pragma omp parallel for num_threads(loop_threads()) collapse(2)
   for (int sequence = 0; sequence < arguments.sequences; ++sequence) {
     for (int position = 0; position < arguments.positions; ++position) {
       for (int head = 0; head < arguments.heads; ++head) {

@@ -85,7 +85,7 @@ class CublasLtLauncher final : public Launcher {
 
   std::vector<KernelSource> sources() const override {
     if (!needs_scalars_kernel_) return {};
-    return {KernelSource("matmul_scalars", "ops/matmul/scalars_kernel.cuh")};
+    return {cublaslt_helper()};
   }
 
   std::size_t workspace_size(const Operation& operation) const override {
@@ -258,7 +258,8 @@ class CublasLtEngine final : public Engine {
   std::optional<std::string> objection(const Operation& operation, const GpuInfo& gpu) const override {
     const Problem& problem = as_problem(operation);
     const Traits& traits = problem.traits;
-    if (!problem.device().is_gpu() || gpu.shared_bytes_per_block < gpu_info(problem.device()).shared_bytes_per_block)
+    if (!problem.device().is_gpu() || problem.device().is_target() ||
+        gpu.shared_bytes_per_block < gpu_info(problem.device()).shared_bytes_per_block)
       return "cannot keep to a target or a limit on shared memory";
     if (traits.batch_invariant) return "is not batch-invariant";
     if (!traits.is_one_plain_batch) return "takes one plain batch";
@@ -285,6 +286,8 @@ class CublasLtEngine final : public Engine {
 };
 
 }  // namespace
+
+KernelSource cublaslt_helper() { return {"matmul_scalars", "ops/matmul/scalars_kernel.cuh"}; }
 
 const Engine& cublaslt_engine() {
   static const CublasLtEngine engine;

@@ -3,6 +3,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/elements.hpp"
+#include "core/threads.hpp"
 #include "expr/program.hpp"
 #include "ops/matmul/problem.hpp"
 
@@ -88,7 +89,7 @@ class Reference {
     const i64 length = part.end_depth - part.first_depth;
     const bool over_depth = problem_.traits.grouping == device::kGroupedDepth;
     std::vector<double> all((end - first) * length);
-#pragma omp parallel for if (all.size() > 1 << 14)
+#pragma omp parallel for num_threads(loop_threads()) if (all.size() > 1 << 14)
     for (int row = first; row < end; ++row) {
       for (int depth = part.first_depth; depth < part.end_depth; ++depth) {
         const int line = over_depth ? row : looked_up(factor.index, row, args_.rows, factor.top_k.value);
@@ -126,7 +127,7 @@ class Reference {
     if (problem_.prologue) apply_prologue(left, part);
     const int blocks = divide_up(args_.columns, 16);
     // A thread takes 16 columns, which are whole blocks of any fold.
-#pragma omp parallel for schedule(dynamic) if (left.size() * args_.columns > 1 << 16)
+#pragma omp parallel for num_threads(loop_threads()) schedule(dynamic) if (left.size() * args_.columns > 1 << 16)
     for (int block = 0; block < blocks; ++block)
       compute_columns(part, left, 16 * block, std::min(16 * block + 16, args_.columns));
   }

@@ -3,6 +3,7 @@
 
 #include "core/elements.hpp"
 #include "core/hadamard.hpp"
+#include "core/threads.hpp"
 #include "ops/rope/new_tokens.hpp"
 
 namespace warploom::rope_ops {
@@ -22,7 +23,7 @@ void for_each_token(const device::TokenBatch& tokens, const std::function<void(c
   for (int sequence = 0; tokens.offsets && sequence < tokens.sequences; ++sequence)
     ordered &= offsets_in_order(tokens, sequence);
   const std::int64_t count = std::int64_t{tokens.entries} * tokens.rows;
-#pragma omp parallel for if (count > 64)
+#pragma omp parallel for num_threads(loop_threads()) if (count > 64)
   for (std::int64_t index = 0; index < count; ++index) {
     const Token token = locate_token(tokens, index, ordered);
     if (token.state == Token::kBad) std::atomic_ref(*tokens.error_flag) = 1;

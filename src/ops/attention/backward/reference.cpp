@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "core/elements.hpp"
+#include "core/threads.hpp"
 #include "expr/table.hpp"
 #include "ops/attention/backward/problem.hpp"
 #include "ops/attention/score_rule.hpp"
@@ -111,7 +112,7 @@ class BackwardReference {
   static void add_product(const Sums& sums, int batch, int head, const Span& span, const double* right,
                           std::int64_t width, std::int64_t depth, const double* left, std::int64_t row_stride,
                           std::int64_t depth_stride) {
-#pragma omp parallel for if (span.length * depth > 1024)
+#pragma omp parallel for num_threads(loop_threads()) if (span.length * depth > 1024)
     for (std::int64_t row = 0; row < span.length; ++row) {
       double* out = sums.at(batch, span.start + row, head);
       for (std::int64_t i = 0; i < depth; ++i) {
@@ -152,7 +153,8 @@ void BackwardReference::add_head(int batch, int head, const Span& queries, const
     std::ranges::fill(weights, 0);
     std::ranges::fill(gradients, 0);
     // Several rows add to one element of a sink's or a target's gradient.
-#pragma omp parallel for firstprivate(scores, derivatives) if (!sinks_ && derivatives.terms.empty() && keys.length > 64)
+#pragma omp parallel for num_threads(loop_threads()) \
+    firstprivate(scores, derivatives) if (!sinks_ && derivatives.terms.empty() && keys.length > 64)
     for (std::int64_t i = first; i < first + rows; ++i) {
       const auto statistic = [&](const std::optional<Tensor>& tensor) {
         return get(*tensor, batch, head, queries.start + i);
