@@ -4,7 +4,7 @@ PACKAGES := g++ pkg-config cmake ninja-build git python3-dev python3-venv libfmt
 
 # C++ programs fall back on the NVRTC in .venv where there is no CUDA toolkit.
 RUN := env PYTHONPATH="$(CURDIR)/build/dev/python" \
-  LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$$(echo "$(CURDIR)"/.venv/lib/python3*/site-packages/nvidia/cu13/lib)"
+  LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$$(echo "$(CURDIR)"/.venv/lib/python3*/site-packages/nvidia/cu13/lib):$$(echo "$(CURDIR)"/.venv/lib/python3*/site-packages/nvidia/cuda_nvrtc/lib)"
 
 .PHONY: demo test build lint test-install bench format packages
 

@@ -51,6 +51,7 @@ int __popc(unsigned);
 int __clz(int);
 void __syncwarp();
 void __threadfence();
+void __threadfence_block();
 int __syncthreads_or(bool);
 unsigned long __cvta_generic_to_shared(const void*);
 float __uint_as_float(unsigned);

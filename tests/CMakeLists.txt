@@ -33,6 +33,11 @@ endforeach()
 
 # The GPU with the least shared memory, and no Hopper instructions.
 add_test(NAME simulated_sm_86 COMMAND warploom_tests --gtest_brief=1 --gtest_filter=*HeadSizes*portable*:*Codes.EachType/portable:*AllOptions*:*RoundsAsOnTheCpu:NormWidth.*/7:NormWidth.*/9:EveryScheme.*/3:Matmul/Formats.*/Bfloat16:Matmul/Formats.*/Fp8BlocksBySquares:Matmul/Formats.*/Int4Weights:Matmul.RandomSizes*)
+# Every other architecture, on a sample of each family.
+foreach(architecture 70 75 80 89 100 120)
+  add_test(NAME simulated_sm_${architecture} COMMAND warploom_tests --gtest_brief=1 --gtest_filter=EveryGpu.*)
+  set_tests_properties(simulated_sm_${architecture} PROPERTIES ENVIRONMENT WARPLOOM_SIM_GPUS=${architecture})
+endforeach()
 add_test(NAME two_simulated_gpus COMMAND warploom_tests --gtest_brief=1 --gtest_filter=SeveralGpus.*)
 set_tests_properties(simulated_sm_86 PROPERTIES ENVIRONMENT WARPLOOM_SIM_GPUS=86)
 set_tests_properties(two_simulated_gpus PROPERTIES ENVIRONMENT WARPLOOM_SIM_GPUS=90,80)

@@ -34,6 +34,7 @@ struct ListEntry<0, First, Rest...> {
 template <int kPlace, class... Types>
 using Nth = typename ListEntry<kPlace, Types...>::Type;
 
+inline constexpr int kArchitecture = __CUDA_ARCH__ / 10;
 inline constexpr int kWarpSize = 32, kWarpgroupSize = 128;
 
 WL_DEVICE constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }

@@ -2,7 +2,7 @@
 
 #include "device/tile.cuh"
 
-// Products on mma.sync, for every GPU from Ampere on. A warp works on `kStrips` strips of 16 rows.
+// Products on mma.sync, for every GPU. A warp works on `kStrips` strips of 16 rows.
 namespace warploom::device {
 
 /// Floats as the sum of two TF32 values each. Three products of the parts keep float32's precision.

@@ -89,7 +89,6 @@ CompiledGraph::CompiledGraph(const Graph& graph, const GraphOptions& given)
 const Variant& CompiledGraph::add_variant(std::vector<Layout> layouts, const GpuInfo& info, const Gpu* gpu,
                                           const Config* knobs) const {
   if (uses_float64(definition)) reject("{}: float64 runs only on the CPU", definition.name);
-  if (info.architecture < 80) reject("{}: {} is too old; expected Ampere or later", definition.name, info.name);
   GraphOptions own = options;
   if (knobs != nullptr) own.config = *knobs;
   Variant& added = variants_.emplace_back(definition, std::move(layouts), info, gpu, own);

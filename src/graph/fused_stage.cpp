@@ -4,6 +4,8 @@
 #include <cstring>
 #include <tuple>
 
+#include "core/fail.hpp"
+
 namespace warploom::graph {
 
 FusedStage::FusedStage(const Program& program, std::span<const Buffer> buffers, const GpuInfo& gpu, const Gpu* device,
@@ -12,6 +14,7 @@ FusedStage::FusedStage(const Program& program, std::span<const Buffer> buffers, 
       buffers_(buffers),
       device_(device),
       architecture_(gpu.architecture),
+      most_shared_bytes_(gpu.shared_bytes_per_block),
       tuner_(program, buffers, gpu, options.config, options.batch_invariant) {}
 
 const FusedStage::Compiled& FusedStage::compiled(Form form) const {
@@ -53,6 +56,10 @@ FusedStage::Launch FusedStage::prepare(std::int64_t* symbols, bool large, bool m
   Launch launch{tuner_.launch(kernel.tuning, symbols, kernel.binary.info.registers), &kernel, symbols};
   launch.shape.shared_bytes =
       device::exchange_bytes(kernel.source.exchanged, launch.shape.threads) + kernel.source.staged_bytes;
+  if (launch.shape.shared_bytes > most_shared_bytes_) {
+    reject("Graph: a kernel that transposes blocks needs {} bytes of shared memory, and this GPU has {}",
+           launch.shape.shared_bytes, most_shared_bytes_);
+  }
   for (const Store& store : program_.stores) {
     if (store.share == nullptr) continue;
     const device::Geometry& geometry = launch.geometry;

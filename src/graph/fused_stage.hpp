@@ -41,7 +41,7 @@ class FusedStage {
   const Program& program_;
   std::span<const Buffer> buffers_;
   const Gpu* device_;
-  int architecture_;
+  int architecture_, most_shared_bytes_;
   Tuner tuner_;
 
   struct Slot {

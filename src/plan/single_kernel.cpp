@@ -27,8 +27,7 @@ class SingleKernelEngine final : public Engine {
  public:
   std::string_view name() const override { return "portable"; }
 
-  std::optional<std::string> objection(const Operation& /*operation*/, const GpuInfo& gpu) const override {
-    if (gpu.architecture < 80) return "needs Ampere or later";
+  std::optional<std::string> objection(const Operation& /*operation*/, const GpuInfo& /*gpu*/) const override {
     return std::nullopt;
   }
 

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <fstream>
 #include <memory>
 #include <vector>
@@ -34,6 +35,10 @@ fs::path find_nvrtc() {
   if (gpu_count() > 0) driver().version(&driver_version);
   std::vector<std::string> names;
   for (int major = driver_version / 1000; major >= 12; --major) names.push_back(fmt::format("libnvrtc.so.{}", major));
+  // NVRTC 13 has dropped Volta.
+  for (int index = 0; index < gpu_count(); ++index) {
+    if (gpu_info(gpu(index)).architecture < 75 && names.size() > 1) std::ranges::sort(names);
+  }
   if (fs::path path = find_library(names); !path.empty()) return path;
   fail(ErrorKind::unavailable, "NVRTC (libnvrtc.so, version 12 to {}) was not found. {}", driver_version / 1000,
        kAdvice);

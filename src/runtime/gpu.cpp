@@ -141,13 +141,15 @@ GpuInfo typical_gpu(int architecture) {
     return GpuInfo{fmt::format("sm_{}", architecture), architecture, multiprocessors, shared_kib << 10, l2_mib << 20};
   };
   switch (architecture) {
+    case 70: return make(80, 96, 6);
+    case 75: return make(40, 64, 4);
     case 80: return make(108, 163, 40);
     case 86: return make(84, 99, 6);
     case 89: return make(142, 99, 96);
     case 90: return make(132, 227, 50);
     case 100: return make(148, 227, 126);
     case 120: return make(170, 99, 96);
-    default: reject("the target is {}; expected 80, 86, 89, 90, 100 or 120", architecture);
+    default: reject("the target is {}; expected 70, 75, 80, 86, 89, 90, 100 or 120", architecture);
   }
 }
 

@@ -56,11 +56,19 @@ KernelBinary binary_of(const std::string& name, const std::string& origin, Compi
 }
 
 NamedKernel read_or_compile(const KernelRequest& request) {
+  if (request.architecture < 70)
+    fail(ErrorKind::unavailable, "This GPU is sm_{}; Warploom needs Volta (sm_70) or later.", request.architecture);
   const std::string name =
       fmt::format("{}_{}", request.stem, hash_hex(compiler_identity().fingerprint + request.key()));
   std::optional<CompiledKernel> kernel = DiskCache::standard().find(name);
   const bool was_on_disk = kernel.has_value();
   if (!was_on_disk) {
+    if (request.architecture < 75 && !compiler_version().starts_with("12.")) {
+      fail(ErrorKind::unavailable,
+           "Volta needs NVRTC 12, and this is {}. Install it with `pip install nvidia-cuda-nvrtc-cu12`; if "
+           "this machine has no such GPU, also set WARPLOOM_NVRTC to its path.",
+           compiler_version());
+    }
     std::vector<std::string> flags = request.flags();
     flags.push_back("-DWL_KERNEL_NAME=" + name);
     kernel = compile(request.text, flags);

@@ -84,6 +84,20 @@ TEST(WarpProbe, ChunkCopiesFillWithZeros) {
   for (int i = 0; i < 128; ++i) ASSERT_EQ(result[i], i % 4 < i / 4 % 5 ? 9U : 0U) << i;
 }
 
+/// NVRTC copies the last instruction into both branches.
+TEST(WarpProbe, AnInstructionAfterABranchGetsItsInput) {
+  const Probe probe{.body = R"(
+    float x = __uint_as_float(data[thread]);
+    if (data[32] != 0) {
+      x = ptx::exp2(x >= 0 || x < 0 ? fminf(x, 3) : x + 1);
+    } else {
+      data[33] = thread;
+    }
+    data[thread] = x;)",
+                    .data = std::vector<std::uint32_t>(34, 0x41000000)};
+  EXPECT_EQ(probe.run()[5], 8);
+}
+
 class HopperProbe : public testing::Test {
   void SetUp() override {
     if (!on_hopper()) GTEST_SKIP() << "needs a Hopper GPU";

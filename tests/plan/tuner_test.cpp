@@ -139,6 +139,19 @@ TEST_F(Tuner, AStoreThatCannotBeReadIsNeverOverwritten) {
   }
 }
 
+TEST_F(Tuner, ADamagedStoreIsReadOrRefused) {
+  tune_copy(Copy());
+  const std::string whole = text();
+  Random random(8);
+  int refused = 0;
+  for (int round = 0; round < 500; ++round) {
+    std::ofstream(path_) << random.damaged(whole);
+    refused += fails_with(path_.string(), [&] { use_tuning_store(path_); }) ? 1 : 0;
+    EXPECT_LE(stored_choices(Copy()).size(), 2);
+  }
+  EXPECT_GT(refused, 250);
+}
+
 TEST_F(Tuner, WritersAtOnceAndKilledOnesLoseNothing) {
   const auto add = [](int rows) {
     store_survey({"copy (test)", rows, {0, 0, 0, 0}, {"only:way=0"}, {{"only:way=3"}}}, gpu());

@@ -79,6 +79,7 @@ std::vector<cuda::ContextHandle>& devices() {
 }
 
 int shared_limit(int architecture) {
+  if (architecture < 80) return (architecture == 75 ? 64 : 96) << 10;
   return (architecture == 90 || architecture == 100 ? 227 : architecture == 80 ? 163 : 99) << 10;
 }
 

@@ -53,6 +53,7 @@ struct Block {
   std::map<u32, Mbarrier> mbarriers{};
   /// Writes that an mbarrier has announced, so that any warp can fence them.
   std::vector<std::pair<u32, u32>> announced_writes{};
+  u64 atomics = 0;
 
   Mbarrier& mbarrier(u32 address);
 };
@@ -116,6 +117,7 @@ struct Warp {
 
   std::optional<u32> barrier_ticket, cluster_ticket;  ///< The generation at which this warp arrived.
   std::string waiting_for;
+  u64 atomics_seen = 0;  ///< Its block's count when it last slept.
   bool may_touch_global = true;
 
   AsyncGroups copies, products, stores;

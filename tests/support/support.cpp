@@ -52,7 +52,8 @@ extern "C" __global__ void WL_KERNEL_NAME(const __grid_constant__ Arguments argu
     void* data;
   } arguments{{}, words.data()};
   if (mapped) arguments.map = make_tensor_map(*mapped, {1, 1, box_rows, 128 / size_of(mapped->dtype())});
-  kernel.launch({cluster_size, threads, 96 << 10, cluster_size}, arguments, nullptr);
+  kernel.launch({cluster_size, threads, std::min(96 << 10, device.info().shared_bytes_per_block), cluster_size},
+                arguments, nullptr);
   const Array result = words.to(cpu);
   const auto* first = static_cast<const std::uint32_t*>(result.data());
   return {first, first + data.size()};

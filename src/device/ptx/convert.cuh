@@ -4,11 +4,25 @@
 
 namespace warploom::device {
 
+/// One value, for GPUs before Ampere.
+template <class T>
+WL_DEVICE u32 round_to_bits(float x) {
+  if constexpr (kSame<T, bf16>) {
+    const u32 bits = __float_as_uint(x);
+    return fabsf(x) >= 0 ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
+  }
+  u16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+  return half;
+}
+
 /// Two values rounded to the 16-bit type T, `low` in the low half.
 template <class T>
 WL_DEVICE u32 pack(float low, float high) {
   u32 pair;
-  if constexpr (kSame<T, bf16>) {
+  if constexpr (kArchitecture < 80) {
+    pair = round_to_bits<T>(low) | round_to_bits<T>(high) << 16;
+  } else if constexpr (kSame<T, bf16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -62,10 +76,13 @@ WL_DEVICE u32 widen_e4m3(u16 codes) {
 /// a * b + c on pairs of a 16-bit type, rounded once. Subnormals take part in full.
 template <class T>
 WL_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
-  if constexpr (kSame<T, bf16>) {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  if constexpr (kSame<T, bf16> && kArchitecture < 80) {
+    const auto half = [&](int i) { return fmaf(unpack<T>(a, i), unpack<T>(b, i), unpack<T>(c, i)); };
+    a = pack<T>(half(0), half(1));
+  } else if constexpr (kSame<T, bf16>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
   } else {
-    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
   }
   return a;
 }
@@ -77,7 +94,7 @@ WL_DEVICE u32 multiply_pairs(u32 a, u32 b) {
 
 /// (word & mask) | bits. Left to itself, the compiler spends an instruction on each constant.
 WL_DEVICE u32 mask_and_set(u32 word, u32 mask, u32 bits) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(word) : "r"(word), "r"(mask), "r"(bits));
   return word;
 }
 

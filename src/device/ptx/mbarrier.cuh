@@ -5,9 +5,14 @@
 namespace warploom::device::ptx {
 
 /// A barrier in shared memory. A phase ends when its arrivals and its expected bytes have all come.
+/// Before Ampere it is a counter: the laps in its high half, and the arrivals that are still due in its low one.
 class Barrier {
  public:
   WL_DEVICE void init(int arrivals) {
+    if constexpr (kArchitecture < 80) {
+      counter_ = arrivals_ = arrivals;
+      return;
+    }
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
 
@@ -15,6 +20,13 @@ class Barrier {
   static WL_DEVICE void fence_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
   WL_DEVICE void arrive() {
+    if constexpr (kArchitecture < 80) {
+      __threadfence_block();
+      if (atomicAdd(&counter_, ~0U) % kLap != 1) return;
+      __threadfence_block();
+      atomicAdd(&counter_, kLap + arrivals_);
+      return;
+    }
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
@@ -44,11 +56,16 @@ class Barrier {
 
   /// The phase will not end before the cp.async copies that this thread has started. It counts as no arrival.
   WL_DEVICE void include_own_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    if constexpr (kArchitecture >= 80)
+      asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   /// Waits until the phase with this parity has ended. A new barrier has just ended parity 1.
   WL_DEVICE void wait(u32 parity) {
+    if constexpr (kArchitecture < 80) {
+      while (static_cast<volatile u32&>(counter_) / kLap % 2 == parity) asm volatile("nanosleep.u32 20;");
+      return __threadfence_block();
+    }
 #if __CUDA_ARCH__ >= 900
 #define WL_WAIT "try_wait"
 #else
@@ -62,7 +79,9 @@ class Barrier {
   }
 
  private:
-  u64 state_;
+  static constexpr u32 kLap = 1 << 16;
+  alignas(8) u32 counter_;
+  u32 arrivals_;
 };
 
 }  // namespace warploom::device::ptx

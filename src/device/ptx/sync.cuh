@@ -73,15 +73,15 @@ WL_DEVICE int load_early(const int* address) {
   return value;
 }
 
-/// Keeps the work on an address from moving past a wait that follows. Emits nothing.
+/// Keeps the work on an address from moving past a wait that follows. It costs no instruction.
 template <class T>
 WL_DEVICE T* computed_now(T* address) {
-  asm volatile("" : "+l"(address));
+  asm volatile("mov.b64 %0, %1;" : "=l"(address) : "l"(address));
   return address;
 }
 
-/// Makes the compiler derive things from this word again, rather than keep them in registers. Emits nothing.
-WL_DEVICE void forget_uses(u32& word) { asm volatile("" : "+r"(word)); }
+/// Makes the compiler derive things from this word again, rather than keep them in registers. It costs no instruction.
+WL_DEVICE void forget_uses(u32& word) { asm volatile("mov.b32 %0, %1;" : "=r"(word) : "r"(word)); }
 
 /// A whole warpgroup gives up registers, or takes them, to end with `kRegisters` a thread.
 template <int kRegisters>

@@ -167,9 +167,8 @@ class DecodeEngine final : public Engine {
   std::string_view name() const override { return "decode"; }
   bool suits(int size_class) const override { return size_class == kShort; }
 
-  std::optional<std::string> objection(const Operation& operation, const GpuInfo& gpu) const override {
+  std::optional<std::string> objection(const Operation& operation, const GpuInfo& /*gpu*/) const override {
     const Traits& traits = as_problem(operation).traits;
-    if (gpu.architecture < 80) return "needs Ampere or later";
     if (size_of(traits.element) != 2) return "needs float16 or bfloat16";
     if (traits.out_type != traits.element || traits.encodes) return "has no 8-bit output or amax";
     if (traits.dropout != device::kNoDropout || traits.has_block_mask) return "has no dropout or block mask";

@@ -1,4 +1,4 @@
-// Attention for a few queries over many keys, on any GPU from Ampere on. It is bound by memory, so two warps keep a
+// Attention for a few queries over many keys, on any GPU. It is bound by memory, so two warps keep a
 // ring of tiles in flight while four compute.
 //
 // Those four divide a tile's keys among them when a unit has up to 8 rows, and its rows when it has more.

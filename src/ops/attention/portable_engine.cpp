@@ -76,8 +76,7 @@ class PortableEngine final : public Engine {
  public:
   std::string_view name() const override { return "portable"; }
 
-  std::optional<std::string> objection(const Operation& operation, const GpuInfo& gpu) const override {
-    if (gpu.architecture < 80) return "needs Ampere or later";
+  std::optional<std::string> objection(const Operation& operation, const GpuInfo& /*gpu*/) const override {
     if (as_problem(operation).traits.element == f64) return "float64 runs only on the CPU";
     return std::nullopt;
   }

@@ -1,4 +1,4 @@
-// Attention forward on mma.sync: any GPU from Ampere on, any type and any strides. One block computes one tile.
+// Attention forward on mma.sync: any GPU, any type and any strides. One block computes one tile.
 #pragma once
 
 #include "device/ptx/sync.cuh"

@@ -20,7 +20,7 @@ class WarpLauncher final : public ProductLauncher {
  public:
   WarpLauncher(const Problem& problem, const GpuInfo& gpu, bool skinny, Knobs& knobs)
       : ProductLauncher(problem, gpu, Tier::warp), skinny_(skinny) {
-    const WarpShape usual = skinny ? choose_skinny(problem, gpu) : choose_portable(problem, gpu);
+    const WarpShape usual = fitted(skinny ? choose_skinny(problem, gpu) : choose_portable(problem, gpu));
     rows_ = choose_power_of_two(knobs, "rows", usual.rows, 1, skinny ? 64 : 256);
     columns_ = knobs.choose("columns", usual.columns, 16 * sides(), 256, 16 * sides());
     divide_among_warps(knobs);
@@ -64,6 +64,23 @@ class WarpLauncher final : public ProductLauncher {
   int sums_per_thread() const { return divide_up(rows_, 16) / down_ * columns_ / across_ / 2; }
   int step_depth() const { return 512 / traits().b.bits(); }
   int depth() const { return step_depth() * steps_ * deep_; }
+
+  /// Shrinks a tile until two stages of two steps fit, with room for their scales.
+  WarpShape fitted(WarpShape shape) const {
+    while (true) {
+      const int left = (traits().a.major == device::kDepthMajor ? shape.rows : round_up(shape.rows, 16)) *
+                       step_depth() * size_of(traits().a.type),
+                right = 64 * shape.columns;
+      const int scales = traits().a.scaled || traits().b.scaled ? 16 << 10 : 1024;
+      const bool can_narrow = shape.columns > 16 * sides();
+      if (4 * (left + right) + scales <= gpu_.shared_bytes_per_block || (!can_narrow && shape.rows <= 16)) return shape;
+      if (shape.rows > 16 && (left > right || !can_narrow)) {
+        shape.rows /= 2;
+      } else {
+        shape.columns = static_cast<int>(std::bit_floor<unsigned>(shape.columns - 1));
+      }
+    }
+  }
 
   void divide_among_warps(Knobs& knobs) {
     const int strips = divide_up(rows_, 16), most_across = columns_ / sides() / 16;
@@ -133,8 +150,7 @@ class WarpEngine final : public Engine {
     return engine_of(size_class) == (skinny_ ? EngineName::kSkinny : EngineName::kPortable);
   }
 
-  std::optional<std::string> objection(const Operation& /*operation*/, const GpuInfo& gpu) const override {
-    if (gpu.architecture < 80) return "needs Ampere or later";
+  std::optional<std::string> objection(const Operation& /*operation*/, const GpuInfo& /*gpu*/) const override {
     return std::nullopt;
   }
 

@@ -1,4 +1,4 @@
-// Matmul on cp.async and mma.sync, for every GPU from Ampere on. With few rows it is the skinny kernel: tiles are
+// Matmul on cp.async and mma.sync, for every GPU. With few rows it is the skinny kernel: tiles are
 // narrow, so that every multiprocessor streams weights, and a block's warps divide the depth.
 #pragma once
 

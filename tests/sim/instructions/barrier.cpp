@@ -127,7 +127,7 @@ Action fence_async_proxy(Statement& s) {
 }
 
 Action fence_memory(Statement& s) {
-  s.ignore({"mbarrier_init", "release", "acq_rel", "cluster", "gpu", "gl"});
+  s.ignore({"mbarrier_init", "release", "acq_rel", "cluster", "cta", "sc", "gpu", "gl"});
   return do_nothing;
 }
 

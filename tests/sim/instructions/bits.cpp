@@ -76,6 +76,19 @@ u64 look_up(const Sources& x) {
   return result;
 }
 
+Action dot_of_bytes(Statement& s) {
+  const bool left_signed = s.take_type().is_signed(), right_signed = s.take_type().is_signed();
+  return per_lane([=, d = s.reg(0), a = s.reg(1), b = s.reg(2), c = s.reg(3)](Warp& w, int lane) {
+    const auto byte = [&](int reg, int i, bool is_signed) {
+      const auto bits = static_cast<int>(w[reg][lane] >> 8 * i & 0xff);
+      return is_signed && bits > 127 ? bits - 256 : bits;
+    };
+    u32 sum = w[c][lane];
+    for (int i = 0; i < 4; ++i) sum += byte(a, i, left_signed) * byte(b, i, right_signed);
+    w[d][lane] = sum;
+  });
+}
+
 Action funnel_shift(Statement& s) {
   require(s.take("wrap"), "only the wrapping form is simulated");
   return bitwise(s, [left = s.take_one({"l", "r"}) == "l"](Type type, const Sources& x) {
@@ -95,6 +108,7 @@ const InstructionFamily kFamily{
     {"shl", BITWISE(static_cast<u32>(x[1]) < 64 ? x[0] << static_cast<u32>(x[1]) : 0)},
     {"shr", BITWISE(shift_right(type, x[0], static_cast<u32>(x[1])))},
     {"shf", funnel_shift},
+    {"dp4a", dot_of_bytes},
     {"bfe", BITWISE(extract_field(type, x))},
     {"bfi", BITWISE(insert_field(type, x))},
     {"prmt", BITWISE(permute_bytes(type, x))},

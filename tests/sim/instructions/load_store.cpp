@@ -73,6 +73,7 @@ Action atomic(Statement& s) {
                                             : type.encode(type.decode(old) + type.decode(operand));
     std::memcpy(locate(w, lane, space, w.address(address, lane), type.bytes(), true), &updated, type.bytes());
     w[d][lane] = old;
+    ++w.block->atomics;
   });
 }
 

@@ -9,7 +9,7 @@ std::vector<float> left_from_registers(Warp& warp, const std::vector<int>& regis
   const int depth = product_depth(type), packed = 32 / type.bits;
   std::vector<float> left(std::size_t{16} * depth);
   for (int lane = 0; lane < 32; ++lane) {
-    for (int i = 0; i < 4 * packed; ++i) {
+    for (int i = 0; i < std::ssize(registers) * packed; ++i) {
       const int reg = i / packed, row = lane / 4 + reg % 2 * 8,
                 column = reg / 2 * depth / 2 + lane % 4 * packed + i % packed;
       left[row * depth + column] = static_cast<float>(type.decode(warp[registers[reg]][lane], i % packed));
@@ -27,10 +27,12 @@ void multiply_into(Warp& warp, const std::vector<int>& d, const std::vector<int>
     const float *in = &right[i % depth * width], factor = left[i];
     for (std::size_t n = 0; n < width; ++n) out[n] += factor * in[n];
   }
+  std::vector<Lanes> given;  // A result may go to the register that another started from.
+  for (std::size_t i = 0; c != d && i < c.size(); ++i) given.push_back(warp[c[i]]);
   for (std::size_t i = 0; i < d.size(); ++i) {
     for (std::size_t lane = 0; lane < 32; ++lane) {
       const float sum = product[(lane / 4 + i / 2 % 2 * 8) * width + i / 4 * 8 + lane % 4 * 2 + i % 2];
-      const u64 before = c.empty() ? 0 : warp[c[i]][lane];
+      const u64 before = c.empty() ? 0 : (given.empty() ? warp[c[i]] : given[i])[lane];
       // One product of int8 is under 2^24, so a float holds it.
       warp[d[i]][lane] = integers ? static_cast<u32>(before + static_cast<int>(sum))
                                   : as_bits(c.empty() ? sum : sum + as_float(before));
@@ -40,16 +42,38 @@ void multiply_into(Warp& warp, const std::vector<int>& d, const std::vector<int>
 
 namespace {
 
+/// Volta's: lanes 4i to 4i + 3 and those 16 higher make one product of their own.
+Action multiply_in_groups(Statement& s, Type type) {
+  return whole_warp(s, [=, operands = s.operands](Warp& w) {
+    const auto element = [&](int operand, int lane, int line, int depth) {
+      return type.decode(w[operands[operand].registers[depth / 2]][(lane & 12) + line % 4 + line / 4 * 16], depth % 2);
+    };
+    std::array<Lanes, 8> results{};
+    for (int lane = 0; lane < 32; ++lane) {
+      for (int i = 0; i < 8; ++i) {
+        const int row = (lane & 1) + (i & 2) + lane / 16 * 4, column = (i & 4) + (lane & 2) + (i & 1);
+        double sum = as_float(w[operands[3].registers[i]][lane]);
+        for (int depth = 0; depth < 4; ++depth) sum += element(1, lane, row, depth) * element(2, lane, column, depth);
+        results[i][lane] = as_bits(static_cast<float>(sum));
+      }
+    }
+    for (int i = 0; i < 8; ++i) w[operands[0].registers[i]] = results[i];
+  });
+}
+
 Action multiply(Statement& s) {
   const std::string sum(s.take_one({"f32", "s32"}));
   require(s.take("row") && s.take("col") && s.take(sum), "only 32-bit accumulators are simulated");
   const Type type = s.take_type(), right_type = s.take_type();
+  if (s.take("m8n8k4")) return multiply_in_groups(s, type);
+  // Turing's shapes are the first registers of Ampere's.
   const int depth = product_depth(type), packed = 32 / type.bits;
-  require(s.take(fmt::format("m16n8k{}", depth)), "this shape is not simulated");
+  require(s.take(fmt::format("m16n8k{}", depth)) || s.take(type.bits == 8 ? "m8n8k16" : "m16n8k8"),
+          "this shape is not simulated");
   return whole_warp(s, [=, operands = s.operands](Warp& w) {
     std::vector<float> right(std::size_t{8} * depth);
     for (int lane = 0; lane < 32; ++lane) {
-      for (int i = 0; i < 2 * packed; ++i) {
+      for (int i = 0; i < std::ssize(operands[2].registers) * packed; ++i) {
         const int row = i / packed * depth / 2 + lane % 4 * packed + i % packed;
         right[row * 8 + lane / 4] =
             static_cast<float>(right_type.decode(w[operands[2].registers[i / packed]][lane], i % packed));

@@ -1,4 +1,4 @@
-// A pass on mma.sync: any GPU from Ampere on, any type and any strides. One block computes one tile.
+// A pass on mma.sync: any GPU, any type and any strides. One block computes one tile.
 #pragma once
 
 #include "device/ptx/sync.cuh"
