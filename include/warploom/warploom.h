@@ -3,6 +3,7 @@
 #define WARPLOOM_H
 
 #include "warploom/c/attention.h"
+#include "warploom/c/conv.h"
 #include "warploom/c/graph.h"
 #include "warploom/c/operations.h"
 

@@ -4,6 +4,8 @@
 #include "warploom/array.hpp"
 #include "warploom/attention.hpp"
 #include "warploom/attention_backward.hpp"
+#include "warploom/batch_norm.hpp"
+#include "warploom/conv.hpp"
 #include "warploom/cuda_graph.hpp"
 #include "warploom/dtype.hpp"
 #include "warploom/error.hpp"

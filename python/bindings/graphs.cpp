@@ -63,6 +63,10 @@ using FormatFields = std::variant<std::tuple<std::optional<std::string>, int, in
 /// The two factors' formats, tf32, fast accumulation and top_k.
 using ProductFields = std::tuple<FormatFields, FormatFields, bool, bool, int>;
 
+using Sizes = std::vector<std::int64_t>;
+/// The window, the stride, the padding before and after, the dilation, channels last, and groups.
+using SpatialFields = std::tuple<Sizes, Sizes, Sizes, Sizes, Sizes, bool, int>;
+
 Quantization quantization_from(const char* operation, const QuantizationFields& fields) {
   const auto& [format, granularity, power_of_two, min_amax, tiled, round_up, four_over_six, largest_scale] = fields;
   return {static_cast<QuantizedFormat>(
@@ -93,7 +97,7 @@ class Recipe {
   /// A parameter that starts with '#' is a number.
   Recipe(std::string operation, Names parameters, Names wanted, const std::optional<std::string>& dtype, int variant,
          bool flag, bool batch_invariant, const std::optional<QuantizationFields>& how,
-         const std::optional<ProductFields>& product)
+         const std::optional<ProductFields>& product, const std::optional<SpatialFields>& spatial)
       : operation_(std::move(operation)),
         parameters_(std::move(parameters)),
         wanted_names_(std::move(wanted)),
@@ -101,6 +105,11 @@ class Recipe {
     for (const std::string& name : wanted_names_)
       wanted_.push_back({name, dtype && name == "out" ? std::optional(dtype_named(*dtype)) : std::nullopt});
     if (how) request_.quantization = quantization_from(operation_.c_str(), *how);
+    if (spatial) {
+      const auto& [window, stride, before, after, dilation, channels_last, groups] = *spatial;
+      request_.spatial = {
+          Dims(window), {Dims(stride), Dims(before), Dims(after), Dims(dilation), channels_last}, groups};
+    }
     if (product) {
       const auto& [left, right, tf32, fast_accumulation, top_k] = *product;
       request_.product = {format_from(operation_.c_str(), left),
@@ -262,9 +271,10 @@ void bind_graphs(nb::module_& module) {
       .def("backward", &Graph::backward);
   nb::class_<Recipe>(module, "Recipe")
       .def(nb::init<std::string, Names, Names, const std::optional<std::string>&, int, bool, bool,
-                    const std::optional<QuantizationFields>&, const std::optional<ProductFields>&>(),
+                    const std::optional<QuantizationFields>&, const std::optional<ProductFields>&,
+                    const std::optional<SpatialFields>&>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg().none())
+           nb::arg().none(), nb::arg().none())
       .def("run", &Recipe::run)
       .def("run_many", &Recipe::run_many)
       .def("formulas", &Recipe::formulas)

@@ -7,6 +7,8 @@ from warploom import _core, expr
 from warploom._accelerate import accelerate, paged_cache
 from warploom._activation import activate, activate_backward, gelu, relu, silu
 from warploom._attention import attention, attention_backward, fp8_attention, merge_attention
+from warploom._batch_norm import batch_norm, batch_norm_finalize
+from warploom._conv import avg_pool, causal_conv1d, causal_conv1d_update, conv, max_pool, resample
 from warploom._core import forbid_compiling, gpu_count, load_bundle, take_index_error, tuning_store
 from warploom._drop_in import (
     flash_attn_func,
@@ -59,7 +61,13 @@ __all__ = [
     "apply_rope",
     "attention",
     "attention_backward",
+    "avg_pool",
+    "batch_norm",
+    "batch_norm_finalize",
     "block_mask",
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "conv",
     "dequantize",
     "expr",
     "flash_attn_func",
@@ -78,6 +86,7 @@ __all__ = [
     "list_plans",
     "load_bundle",
     "matmul",
+    "max_pool",
     "merge_attention",
     "norm_backward",
     "paged_attention",
@@ -89,6 +98,7 @@ __all__ = [
     "quantize_many",
     "quantize_weight",
     "relu",
+    "resample",
     "rms_norm",
     "scaled_dot_product_attention",
     "silu",

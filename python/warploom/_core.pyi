@@ -103,6 +103,7 @@ class Recipe:
         batch_invariant: bool,
         quantization: tuple[Any, ...] | None,
         product: tuple[Any, ...] | None,
+        spatial: tuple[Any, ...] | None,
         /,
     ) -> None: ...
     def run_many(self, calls: Sequence[tuple[Any, ...]], /) -> list[Any] | None: ...

@@ -8,16 +8,16 @@ from warploom._frameworks import dtype_name
 from warploom.expr import Expr, node_of
 
 # The operation; its parameters and its wanted results, each as words in one string; and then the other arguments of
-# `_core.Recipe`, with any product's before the quantisation.
+# `_core.Recipe`, with any product's, and then any sizes of windows, before the quantisation.
 # It is a tuple of constants so that torch.compile can follow it, and flat so that it hashes quickly.
 Spec = tuple[Any, ...]
 
 
 class _Recipes(dict[Spec, _core.Recipe]):
     def __missing__(self, spec: Spec) -> _core.Recipe:
-        operation, parameters, wanted, dtype, variant, flag, batch_invariant, *product, quantization = spec
+        operation, parameters, wanted, dtype, variant, flag, batch_invariant, *more, quantization = spec
         names = parameters.split(), wanted.split(), None if dtype is None else dtype_name(dtype)
-        made = _core.Recipe(operation, *names, variant, flag, batch_invariant, quantization, *product or [None])
+        made = _core.Recipe(operation, *names, variant, flag, batch_invariant, quantization, *[*more, None, None][:2])
         return self.setdefault(spec, made)
 
 

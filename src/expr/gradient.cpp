@@ -9,13 +9,14 @@
 
 namespace warploom {
 
-Expr with_gradient(const Expr& value, const std::vector<Expr>& inputs, GradientRule rule) {
+Expr with_gradient(const Expr& value, const std::vector<Expr>& inputs, GradientRule rule, bool is_sole) {
   Expr::Node node{.kind = NodeKind::custom,
                   .type = value.type(),
                   .dtype = value.node().dtype,
                   .shape = shape_of(value),
                   .operands = {value},
-                  .rule = std::move(rule)};
+                  .rule = std::move(rule),
+.sole_rule = is_sole};
   node.operands.insert(node.operands.end(), inputs.begin(), inputs.end());
   return make_expr(std::move(node));
 }

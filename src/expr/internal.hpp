@@ -19,7 +19,8 @@ Expr float_bits(const Expr& x);
 Expr float_from_bits(const Expr& x);
 
 /// `value`, whose gradient goes to `inputs` by `rule`. To the rule, `value` is operand 0 and `inputs` follow.
-Expr with_gradient(const Expr& value, const std::vector<Expr>& inputs, GradientRule rule);
+/// A backward graph drops the rule and derives `value` itself, unless the rule `is_sole`.
+Expr with_gradient(const Expr& value, const std::vector<Expr>& inputs, GradientRule rule, bool is_sole = false);
 /// The gradient for each of `wrt` that has one.
 std::vector<std::optional<Expr>> gradients(std::span<const Expr> outputs, std::span<const Expr> seeds,
                                            std::span<const Expr> wrt);
@@ -31,11 +32,14 @@ Expr broadcast_to(const Expr& x, const Indices& shape);
 Expr sum_to(const Expr& x, const Indices& shape);
 Expr reshape_to(const Expr& x, const Indices& shape);
 Expr narrow(const Expr& x, int axis, const Index& start, const Index& length, std::int64_t step = 1);
+/// A view that has yet to get its `source`.
+Expr::Node view_of(const Expr& x, const char* name, Indices shape);
 Expr pad_with_zeros(const Expr& x, int axis, const Index& before, const Index& after);
 /// Each element fills a block of a tensor of `shape`. Blocks at the edges may be partial.
 Expr expand_blocks(const Expr& x, const std::vector<int>& blocks, const Indices& shape);
 
 enum class Fold { sum, product, min, max, max_number };
+Expr combine(Fold mode, const Expr& a, const Expr& b);
 /// Keeps the rank. `blocks` has 1 for an axis that stays. The others are all 0, for whole axes; or they are among the
 /// last two, and are powers of two up to 128.
 Expr fold(const Expr& x, Fold mode, const std::vector<int>& blocks, bool unsplit = false);

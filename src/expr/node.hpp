@@ -46,6 +46,7 @@ struct Expr::Node {
     index,          ///< The value of `source[0]`.
     pointwise,      ///< `operation` on operands that broadcast.
     view,           ///< The operand's element at `source`. If it has each one once, `target` is the reverse.
+                    ///< Where one of `bounds` fails, it is `value`.
     concatenation,  ///< Along `axis`.
     reduction,      ///< Folds `blocks` of the operand with `operation`, starting from `value`.
     partial,        ///< The same, but leaves [parts, elements] for another reduction to finish. Made by fusion.
@@ -70,12 +71,14 @@ struct Expr::Node {
   /// In these, coordinate n is axis n: of the node in `source`, and of the operand in `target`.
   Indices source{};
   std::optional<Indices> target{};
+  std::vector<std::pair<Index, Index>> bounds{};  ///< Each first has to be from zero up to its second.
   int axis = 0;
   std::vector<int> blocks{};  ///< For each axis, how many elements fold into one. Zero is all.
   bool unsplit = false;       ///< One group of threads must fold each result, whatever the sizes.
 
   std::vector<std::pair<Index, Index>> equal_sizes{};  ///< What has to hold when the graph runs.
   GradientRule rule{};
+  bool sole_rule = false;  ///< Of a custom node whose value cannot be derived without it.
   std::shared_ptr<const ExternalOperation> external{};
   std::shared_ptr<const Tensor> table{};
 

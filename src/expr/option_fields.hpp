@@ -21,6 +21,8 @@ inline ValueNames value_names(QuantizedFormat /*any*/) {
 inline ValueNames value_names(Reduction /*any*/) {
   return {"sum", "product", "min", "max", "amax", "mean", "norm1", "norm2", "product_no_zeros"};
 }
+inline ValueNames value_names(Pooling /*any*/) { return {"max", "average", "average_without_padding"}; }
+inline ValueNames value_names(Resampling /*any*/) { return {"nearest", "linear"}; }
 inline ValueNames value_names(RopeScaling /*any*/) { return {"none", "linear", "dynamic", "yarn", "llama3"}; }
 
 // clang-format off
@@ -108,6 +110,28 @@ void visit_fields(TransposeOptions& whole, const Visit& visit) WL_FIELDS(column_
 
 template <class Visit>
 void visit_fields(DelayedScalingOptions& whole, const Visit& visit) WL_FIELDS(format, margin, most_recent)
+
+template <class Visit>
+void visit_fields(Sliding& whole, const Visit& visit) WL_FIELDS(
+    stride, padding, padding_after, dilation, channels_last)
+
+template <class T, class Visit>
+void visit_fields(BasicConvOptions<T>& whole, const Visit& visit) WL_FIELDS(
+    sliding, groups, bias, residual, activation, product)
+
+template <class Visit>
+void visit_fields(LayerGradients& whole, const Visit& visit) WL_FIELDS(x, weight, bias, residual)
+
+template <class Visit>
+void visit_fields(PoolOptions& whole, const Visit& visit) WL_FIELDS(sliding, indices)
+
+template <class T, class Visit>
+void visit_fields(BasicCausalConvOptions<T>& whole, const Visit& visit) WL_FIELDS(
+    bias, activation, state, sequence_ids)
+
+template <class T, class Visit>
+void visit_fields(BasicBatchNormOptions<T>& whole, const Visit& visit) WL_FIELDS(
+    weight, bias, running_mean, running_variance, training, eps, momentum, residual, activation, mean, rstd)
 
 template <class Visit>
 void visit_fields(GraphOptions& whole, const Visit& visit) {

@@ -14,16 +14,6 @@ namespace {
 
 using Type = Expr::Type;
 
-Expr combine(Fold mode, const Expr& a, const Expr& b) {
-  switch (mode) {
-    case Fold::sum: return a + b;
-    case Fold::product: return a * b;
-    case Fold::min: return minimum(a, b);
-    case Fold::max: return maximum(a, b);
-    default: return maximum_number(a, b);
-  }
-}
-
 double identity_of(Fold mode, Type type) {
   switch (mode) {
     case Fold::product: return 1;
@@ -60,6 +50,16 @@ std::optional<Expr> unrolled_fold(const Expr& x, Fold mode, const std::vector<in
 }
 
 }  // namespace
+
+Expr combine(Fold mode, const Expr& a, const Expr& b) {
+  switch (mode) {
+    case Fold::sum: return a + b;
+    case Fold::product: return a * b;
+    case Fold::min: return minimum(a, b);
+    case Fold::max: return maximum(a, b);
+    default: return maximum_number(a, b);
+  }
+}
 
 Expr fold(const Expr& x, Fold mode, const std::vector<int>& blocks, bool unsplit) {
   const Expr combined = combine(mode, x, x);

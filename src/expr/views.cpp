@@ -12,15 +12,6 @@ namespace {
 
 using Gradients = std::vector<std::optional<Expr>>;
 
-Expr::Node view_of(const Expr& x, const char* name, Indices shape) {
-  return {.kind = NodeKind::view,
-          .type = x.type(),
-          .dtype = x.node().dtype,
-          .shape = std::move(shape),
-          .operands = {x},
-          .name = name};
-}
-
 const Indices& operand_shape(const Expr& y) { return shape_of(y.node().operands[0]); }
 
 Gradients narrow_gradient(const Expr& y, Expr g, int axis, std::int64_t step) {
@@ -46,6 +37,15 @@ Gradients narrow_gradient(const Expr& y, Expr g, int axis, std::int64_t step) {
 }
 
 }  // namespace
+
+Expr::Node view_of(const Expr& x, const char* name, Indices shape) {
+  return {.kind = NodeKind::view,
+          .type = x.type(),
+          .dtype = x.node().dtype,
+          .shape = std::move(shape),
+          .operands = {x},
+          .name = name};
+}
 
 int checked_axis(std::string_view operation, const Expr& x, int axis) {
   if (axis < -x.rank() || axis >= x.rank())

@@ -29,6 +29,7 @@ void map_sizes(Formulas& formulas, const std::function<Index(const Index&)>& sym
     std::ranges::for_each(node.shape, update);
     std::ranges::for_each(node.source, update);
     if (node.target) std::ranges::for_each(*node.target, update);
+    for (auto& [first, second] : node.bounds) update(first), update(second);
     for (auto& [first, second] : node.equal_sizes) update(first), update(second);
     std::erase_if(node.equal_sizes, [](const auto& sizes) { return sizes.first == sizes.second; });
     return make_expr(std::move(node));

@@ -211,10 +211,13 @@ class Fuser {
   View strided(const Expr& x) {
     const Expr* base = &x;
     Indices place = coordinates_for(x.rank());
-    for (; base->node().kind == NodeKind::view && !cuts_.contains(&base->node()); base = base->node().operands.data())
-      place = at(base->node().source, place);
+    const auto is_plain_view = [&](const Expr::Node& node) {
+      return node.kind == NodeKind::view && node.bounds.empty() && !cuts_.contains(&node);
+    };
+    for (; is_plain_view(base->node()); base = base->node().operands.data()) place = at(base->node().source, place);
     // Several calls may read it, in different views.
-    if (base->node().external || (x.node().exact && base->node().kind == NodeKind::pointwise)) store(*base);
+    if (base->node().external || (x.node().exact && (base->node().kind == NodeKind::pointwise || base->node().kept)))
+      store(*base);
     const auto home = homes_.find(&base->node());
     if ((x.node().exact || x.node().kind == NodeKind::variable) && home != homes_.end() &&
         is_linear(schedule_.buffers[home->second.buffer].offset(place)))

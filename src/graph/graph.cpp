@@ -160,7 +160,7 @@ Graph Graph::backward(const std::vector<std::string>& wrt, const std::vector<std
     if (node.kind == NodeKind::variable) return x;
     if (const auto found = held.find(&x.node()); found != held.end())
       return retype(find(offered, found->second->name, "output"), x.dtype());
-    return node.kind == NodeKind::custom ? node.operands[0] : make_expr(std::move(node));
+    return node.kind == NodeKind::custom && !node.sole_rule ? node.operands[0] : make_expr(std::move(node));
   });
 
   std::set<const Expr::Node*> used;

@@ -150,8 +150,7 @@ class Lowering {
     const Expr::Node& node = x.node();
     switch (node.kind) {
       case NodeKind::index: return add_step({Step::Kind::index, &node, {}, {0, node.source[0].at(place)}});
-      case NodeKind::view:
-        return value(node.operands[0], broadcast_place(shape_of(node.operands[0]), at(node.source, place)), guards);
+      case NodeKind::view: return view(node, place, guards);
       case NodeKind::concatenation: return concatenation(node, place, guards);
       case NodeKind::reduction: return guards.empty() ? reduction(x, place) : missing(x);
       case NodeKind::pointwise: {
@@ -162,6 +161,20 @@ class Lowering {
       }
       default: return add_step({Step::Kind::constant, &node});
     }
+  }
+
+  int view(const Expr::Node& node, const Indices& place, Guards guards) {
+    Guards own;
+    for (const auto& [formula, limit] : node.bounds) {
+      const Index at = formula.at(place);
+      const bool holds = at.constant() >= 0 && limit.constant() > at.constant();
+      if (!holds) own.push_back({at, limit});
+    }
+    guards.insert(guards.end(), own.begin(), own.end());
+    const int inside =
+        value(node.operands[0], broadcast_place(shape_of(node.operands[0]), at(node.source, place)), guards);
+    if (own.empty()) return inside;
+    return add_step({Step::Kind::choice, &node, {inside, add_step({Step::Kind::constant, &node})}, {0, 0, own}});
   }
 
   int concatenation(const Expr::Node& node, const Indices& place, const Guards& guards) {

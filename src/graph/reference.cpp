@@ -77,7 +77,12 @@ double value_at(const Expr::Node& node, const std::vector<Array>& operands, Plac
     source[axis] = node.source[axis].evaluate(symbols, place.data());
   switch (node.kind) {
     case NodeKind::index: return finish_value(node, static_cast<double>(source[0]));
-    case NodeKind::view: return element(operands[0], source, operands[0].rank());
+    case NodeKind::view:
+      for (const auto& [formula, limit] : node.bounds) {
+        const std::int64_t at = formula.evaluate(symbols, place.data());
+        if (at < 0 || at >= limit.evaluate(symbols)) return node.value;
+      }
+      return element(operands[0], source, operands[0].rank());
     case NodeKind::reduction: return fold_block(node, operands[0], place);
     case NodeKind::pointwise: {
       const auto operand = [&](std::size_t i) { return i < operands.size() ? element(operands[i], place, rank) : 0; };

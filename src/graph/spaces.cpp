@@ -155,7 +155,9 @@ std::set<const Expr::Node*> choose_cuts(std::span<const Expr> outputs) {
   const std::vector<Expr> nodes = nodes_under(outputs);
   // A formula that places cuts of its own gets more room between them.
   const bool has_cuts = std::ranges::any_of(nodes, [](const Expr& x) { return x.node().kept; });
-  const std::size_t most_loads = has_cuts ? 3 * kMostLoads : kMostLoads;
+  // So does one over windows, whose neighbouring loads find each other's lines in L1.
+  const bool has_windows = std::ranges::any_of(nodes, [](const Expr& x) { return x.node().name == "window"; });
+  const std::size_t most_loads = (has_windows ? 4 : has_cuts ? 3 : 1) * kMostLoads;
   for (const Expr& x : nodes) {
     const Expr::Node& node = x.node();
     const bool kept_anyway = node.kept || node.kind == NodeKind::partial || node.kind == NodeKind::external ||

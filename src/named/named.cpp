@@ -51,6 +51,12 @@ Values run_recipe(const Given& given) {
        [](const Given& own) {
          return Values{{"out", own["matrix"]}};
        }},
+      {"conv", conv_recipe},
+      {"pool", pool_recipe},
+      {"resample", resample_recipe},
+      {"causal_conv1d", causal_conv_recipe},
+      {"batch_norm", batch_norm_recipe},
+      {"batch_norm_finalize", batch_norm_finalize_recipe},
       {"transpose", transpose_recipe},
       {"update_scaling", update_scaling_recipe}};
   const auto found = recipes.find(given.request.operation);
@@ -69,11 +75,22 @@ void quantize_result(Values& results, const Given& given) {
   if (parts.transposed_tensor_scale) results.emplace("transposed_tensor_scale", *parts.transposed_tensor_scale);
 }
 
+/// The gradient of each input, from that of "out".
+void add_gradients(Values& results, const Given& given) {
+  const Expr out = results.at("out"), seed = with_shape(given["output_grad"], "grad", shape_of(out));
+  std::vector<Expr> inputs;
+  for (const auto& [name, value] : given.inputs) inputs.push_back(value);
+  const auto found = gradients({&out, 1}, {&seed, 1}, inputs);
+  for (auto gradient = found.begin(); const auto& [name, value] : given.inputs) {
+    if (const std::optional<Expr>& own = *gradient++) results.emplace("grad_" + name, *own);
+  }
+}
+
 bool broadcasts(std::string_view name) { return name == "weight" || name == "bias" || name == "mask"; }
 
 /// Whether a size of one is compiled in, so that it broadcasts. Among factors, only batch axes do.
 bool keeps_one(const Request& request, const Binding& input, int axis) {
-  if (input.tensor->size(axis) != 1) return false;
+  if (input.tensor->size(axis) != 1 || request.spatial) return false;
   if (!request.product || input.name == "bias") return broadcasts(input.name);
   const int matrix_axes = request.operation == "complex_matmul" ? 3 : 2;
   return request.operation.ends_with("matmul") && axis < input.tensor->rank() - matrix_axes;
@@ -108,6 +125,16 @@ void write_key(std::string& key, const Request& request, Bindings inputs, std::s
     key += {byte(options.dtype ? static_cast<int>(*options.dtype) : -1), byte(options.tf32),
             byte(options.fast_accumulation)};
     append(key, product->top_k);
+  }
+  if (const std::optional<SpatialRequest>& spatial = request.spatial) {
+    const Sliding& sliding = spatial->sliding;
+    for (const Dims& list : {spatial->window, sliding.stride, sliding.padding,
+                             sliding.padding_after.value_or(sliding.padding), sliding.dilation}) {
+      key += byte(list.size());
+      for (const std::int64_t value : list) append(key, value);
+    }
+    key += byte(sliding.channels_last);
+    append(key, spatial->groups);
   }
   for (const Binding& input : inputs) {
     key += input.name;
@@ -175,6 +202,15 @@ Expr Given::floating_like(std::string_view name, const Expr& like) const {
   return broadcasts(name) ? x : broadcast(x, like);
 }
 
+Expr with_shape(const Expr& x, std::string_view name, const Indices& shape) {
+  const auto fits = [](const Index& own, const Index& wanted) {
+    return !own.constant() || !wanted.constant() || own == wanted;
+  };
+  if (!std::ranges::equal(shape_of(x), shape, fits))
+    reject("{} is {}; expected {}", name, to_string(shape_of(x)), to_string(shape));
+  return broadcast_to(x, shape);
+}
+
 Expr only_element(const Expr& x) { return reshape_to(broadcast_to(x, Indices(x.rank(), 1)), {}); }
 
 Expr single(const Expr& x) {
@@ -195,11 +231,13 @@ std::vector<Expr> formulas(const Request& request, const Values& inputs, std::sp
   Values widened = inputs;
   const auto main = std::ranges::find(wanted, "out", &Wanted::name);
   for (auto& [name, value] : widened) {
-    const bool leads = (name == "x" || name == "y") && !inputs.contains("residual") && !request.product;
+    const bool leads =
+        (name == "x" || name == "y") && !inputs.contains("residual") && !request.product && !request.spatial;
     if (leads && main != wanted.end() && main->dtype >= f32 && is_floating(value.dtype())) value = widen(value);
   }
   const Given given{request, widened};
   Values results = run_recipe(given);
+  if (given.optional("output_grad")) add_gradients(results, given);
   if (std::ranges::count(wanted, "column_sums", &Wanted::name) != 0)
     results.emplace("column_sums", column_sums(results.at("out")));
   if (request.quantization && request.operation != "dequantize") {

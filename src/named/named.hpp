@@ -4,8 +4,8 @@
 
 #include <map>
 
+#include "warploom/conv.hpp"
 #include "warploom/graph.hpp"
-#include "warploom/matmul.hpp"
 
 namespace warploom::named {
 
@@ -16,6 +16,13 @@ struct ProductRequest {
   int top_k = 1;
 };
 
+/// The sizes that an operation over positions has compiled in.
+struct SpatialRequest {
+  Dims window{};  ///< For a convolution the whole weight's shape, and for resampling `up`, whose `down` is the stride.
+  Sliding sliding{};
+  int groups = 1;
+};
+
 /// An operation and its options. Which optional inputs it has shows in those that are given.
 struct Request {
   std::string_view operation;
@@ -24,6 +31,7 @@ struct Request {
   bool batch_invariant = false;
   std::optional<Quantization> quantization{};  ///< Of the result, or for `dequantize` of the input.
   std::optional<ProductRequest> product{};
+  std::optional<SpatialRequest> spatial{};
 };
 
 struct Wanted {

@@ -21,6 +21,9 @@ struct Names {
 };
 
 bool is_plain(const Factor<Expr>& x) { return !x.scales && !x.tensor_scale && is_floating(x.data.dtype()); }
+DType common_type(DType a, DType b) {
+  return is_floating(a) && is_floating(b) && a != b ? std::max({a, b, f32}) : std::max(a, b);
+}
 Index depth_of(const Factor<Expr>& x) { return shape_of(x.data).back() * (x.format.packing == Packing::none ? 1 : 2); }
 Index leading_rows(const Expr& x) { return product(std::span(shape_of(x)).first(x.rank() - 1)); }
 Expr as_matrix(const Expr& x) { return reshape_to(x, {leading_rows(x), shape_of(x).back()}); }
@@ -132,9 +135,7 @@ class ProductBuilder {
     if (asked && !is_floating(*asked) && (*asked != i32 || !integers || !unscaled))
       reject("{}: the result is to be {}; expected a floating type, or int32 for unscaled int8", names_.operation,
              name_of(*asked));
-    form_.wide = !floats                                                    ? bf16
-                 : is_floating(left) && is_floating(right) && left != right ? std::max({left, right, f32})
-                                                                            : std::max(left, right);
+    form_.wide = floats ? common_type(left, right) : bf16;
     const DType dtype = asked.value_or(integers && unscaled ? i32 : form_.wide);
     // A code times such a scale does not fit 16 bits.
     const auto rounds = [](const Factor<Expr>& x) {
@@ -243,7 +244,7 @@ class ProductBuilder {
 std::array<std::optional<Expr>, 2> factor_gradients(const Factor<Expr>& a, const Factor<Expr>& b,
                                                     device::Grouping grouping, const Routes& routes,
                                                     ProductOptions options, const Expr& seed) {
-  DType dtype = !is_plain(a) ? b.data.dtype() : !is_plain(b) ? a.data.dtype() : (a.data + b.data).dtype();
+  DType dtype = !is_plain(a) ? b.data.dtype() : !is_plain(b) ? a.data.dtype() : common_type(a.data.dtype(), b.data.dtype());
   // A seed that has been multiplied by a scale could underflow float16.
   if (dtype == f16 && (!is_plain(a) || !is_plain(b))) dtype = f32;
   const auto values = [&](const Factor<Expr>& x) { return is_plain(x) ? x.data : stored(values_of(x), dtype); };

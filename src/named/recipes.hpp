@@ -18,6 +18,7 @@ struct Given {
 };
 
 /// Each gives every result that it can. "out" is the one that may be quantised, and have its columns summed.
+/// With the input "output_grad", each input also has a result whose name starts with "grad_".
 Values norm_recipe(const Given& given);
 Values norm_backward_recipe(const Given& given);
 Values softmax_recipe(const Given& given);
@@ -33,7 +34,15 @@ Values weight_gradient_recipe(const Given& given);
 Values quantize_weight_recipe(const Given& given);
 Values import_weight_recipe(const Given& given);
 Values values_recipe(const Given& given);
+Values conv_recipe(const Given& given);
+Values pool_recipe(const Given& given);
+Values resample_recipe(const Given& given);
+Values causal_conv_recipe(const Given& given);
+Values batch_norm_recipe(const Given& given);
+Values batch_norm_finalize_recipe(const Given& given);
 
+/// `x`, which has to have this shape.
+Expr with_shape(const Expr& x, std::string_view name, const Indices& shape);
 /// A tensor that holds one element, as a scalar.
 Expr only_element(const Expr& x);
 /// The same for a scale, which is float32.

@@ -128,6 +128,19 @@ const std::map<std::string_view, Expr (*)(Call&)> kOthers{
     {"rms_norm", [](Call& c) { return rms_norm(c[0], c.optional(1), c.optional(2).value_or(1e-6)); }},
     {"softmax", [](Call& c) { return softmax(c[0], c.read<BasicSoftmaxOptions<Expr>>("")); }},
     {"attention", [](Call& c) { return attention(c[0], c[1], c[2], c.read<BasicAttentionOptions<Expr>>("")); }},
+    {"conv", [](Call& c) { return conv(c[0], c[1], c.read<BasicConvOptions<Expr>>("")); }},
+    {"causal_conv1d", [](Call& c) { return causal_conv1d(c[0], c[1], c.read<BasicCausalConvOptions<Expr>>("")); }},
+    {"pool", [](Call& c) {
+       return pool(c[0], c.required<Pooling>("mode"), c.required<Dims>("window"), c.read<Sliding>(""));
+     }},
+    {"max_pool_indices", [](Call& c) { return max_pool_indices(c[0], c.required<Dims>("window"), c.read<Sliding>("")); }},
+    {"resample", [](Call& c) {
+       return resample(c[0], c.required<Resampling>("mode"), c.read<Dims>("up"), c.read<Dims>("down"),
+                       c.read("channels_last", false));
+     }},
+    {"batch_norm", [](Call& c) {
+       return batch_norm(c[0], c.read<BasicBatchNormOptions<Expr>>(""), c.read("channels_last", false));
+     }},
     {"values_of", [](Call& c) { return values_of(c.factor("x", 0)); }},
     {"linear", [](Call& c) { return linear(c.factor("x", 0), c.factor("weight", 1), c.read<ProductOptions>("")); }},
     {"matmul", [](Call& c) { return matmul(c[0], c[1], c.read<ProductOptions>("")); }},

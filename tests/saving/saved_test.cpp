@@ -33,6 +33,10 @@ Graph graph_of_everything() {
       linear(codes, prune(w), {.dtype = f32}) + matmul(x, transpose(w)) + grouped_linear(x, experts, routing),
       grouped_weight_gradient(x, x, routing),
       complex_matmul(reshape(w, {32, 32, 2}), reshape(w, {32, 32, 2})),
+      conv(q, reshape(slice(cast(w, f16), 0, {0, 1}), {2, 16, 1, 2}), {.sliding = {.padding = {1}, .channels_last = true}}),
+      batch_norm(pool(q, Pooling::average, {1, 2}, {.padding_after = Dims{0, 1}}), {.training = true}),
+      resample(max_pool_indices(q, {2}), Resampling::nearest, {3}, {2}),
+      causal_conv1d(reshape(x, {dynamic, 32, 2}), w, {.activation = Activation::silu}),
       attention(
           q, q, q,
           {.causal = true, .window = {.left = 7}, .softcap = 9, .score_mod = [](auto s, auto, auto head, auto, auto) {
