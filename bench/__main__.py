@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def families() -> dict[str, Callable[[int], Iterator[Row]]]:
-    from bench import attention, encoder, matmul, models, rows, serving, training
+    from bench import attention, convolution, encoder, matmul, models, rows, serving, training
 
     return {
         f.__name__: f
@@ -56,6 +56,9 @@ def families() -> dict[str, Callable[[int], Iterator[Row]]]:
             matmul.matmul_host,
             models.models,
             models.fresh_models,
+            convolution.convolution,
+            convolution.fresh_convolution,
+            convolution.positions,
         )
     }
 

@@ -16,7 +16,7 @@ Expr with_gradient(const Expr& value, const std::vector<Expr>& inputs, GradientR
                   .shape = shape_of(value),
                   .operands = {value},
                   .rule = std::move(rule),
-.sole_rule = is_sole};
+                  .sole_rule = is_sole};
   node.operands.insert(node.operands.end(), inputs.begin(), inputs.end());
   return make_expr(std::move(node));
 }

@@ -30,11 +30,15 @@ struct Largest {
   Expr values, indices;
 };
 
-Largest largest_in(const Expr& x, const Slides& slides) {
+Largest largest_in(const Expr& x, const Slides& slides, bool channels_last) {
+  // Recomputed instead, these would cost a window of loads for each tap that reads them.
+  const auto stored = [&](const Expr& y) {
+    return channels_second(kept_in_memory(channels_as_given(y, channels_last)), channels_last);
+  };
   const Expr taps = windows(stop_gradient(x), slides, x.type() == Expr::Type::real ? -HUGE_VAL : INT32_MIN),
              top = over_taps(taps, Fold::max), positions = tap_positions(x, slides);
   const Expr is_top =
-      (taps == with_tap_axis(top) || taps != taps) && positions >= 0;  // NOLINT(misc-redundant-expression): NaN
+      (taps == with_tap_axis(stored(top)) || taps != taps) && positions >= 0;  // NOLINT(misc-redundant-expression): NaN
   const Expr first = over_taps(where(is_top, positions, INT32_MAX), Fold::min),
              indices = retype(where(first == INT32_MAX, -1, first), i32);
   const auto rule = [slides](const Expr& y, const Expr& g) {
@@ -42,7 +46,7 @@ Largest largest_in(const Expr& x, const Slides& slides) {
     const Expr parts = where(tap_positions(input, slides) == with_tap_axis(chosen), with_tap_axis(g), 0);
     return Gradients{std::nullopt, overlap_add(parts, slides, shape_of(input))};
   };
-  return {with_gradient(retype(top, x.dtype()), {x, indices}, rule, true), indices};
+  return {with_gradient(retype(top, x.dtype()), {x, stored(indices)}, rule, true), indices};
 }
 
 Expr average_in(const Expr& x, const Slides& slides, bool counts_padding) {
@@ -61,7 +65,7 @@ Values pooled(const Expr& given, Pooling mode, const Dims& window, const Sliding
     reject("pool: x is {} and the mode is {}; expected a mode of Pooling, and for an average a floating type",
            name_of(x.dtype()), static_cast<int>(mode));
   if (mode != Pooling::max) return {{"out", back(average_in(x, slides, mode == Pooling::average))}};
-  const Largest largest = largest_in(x, slides);
+  const Largest largest = largest_in(x, slides, sliding.channels_last);
   return {{"out", back(largest.values)}, {"indices", back(largest.indices)}};
 }
 

@@ -244,7 +244,9 @@ class ProductBuilder {
 std::array<std::optional<Expr>, 2> factor_gradients(const Factor<Expr>& a, const Factor<Expr>& b,
                                                     device::Grouping grouping, const Routes& routes,
                                                     ProductOptions options, const Expr& seed) {
-  DType dtype = !is_plain(a) ? b.data.dtype() : !is_plain(b) ? a.data.dtype() : common_type(a.data.dtype(), b.data.dtype());
+  DType dtype = !is_plain(a)   ? b.data.dtype()
+                : !is_plain(b) ? a.data.dtype()
+                               : common_type(a.data.dtype(), b.data.dtype());
   // A seed that has been multiplied by a scale could underflow float16.
   if (dtype == f16 && (!is_plain(a) || !is_plain(b))) dtype = f32;
   const auto values = [&](const Factor<Expr>& x) { return is_plain(x) ? x.data : stored(values_of(x), dtype); };

@@ -320,24 +320,58 @@ TEST_F(CApi, Positions) {
                   window = wl_integers("window", two.data(), 1), training = wl_flag("training", true);
   const ConvOptions options{.sliding = {.padding = {1}}, .groups = 2};
   const Both grad = fresh(), half = fresh({2, 4, 3}), out = fresh(), second = fresh(weight.shape());
-  same({out}, [&] { return wl_conv(out, x, weight, List{padding, groups}, nullptr); }, [&] { conv(out, x, weight, options); });
-  same({out, second},
-       [&] { return wl_conv_backward(grad, x, weight, List{padding, groups, wl_with_tensor("grad.x", out), wl_with_tensor("grad.weight", second)}, nullptr); },
-       [&] { conv_backward({out, second}, grad, x, weight, options); });
-  same({half}, [&] { return wl_pool(half, x, "max", List{window}, nullptr); }, [&] { pool(half, x, Pooling::max, {2}); });
-  same({out}, [&] { return wl_pool_backward(out, half, x, "average", List{window}, nullptr); }, [&] { pool_backward(out, half, x, Pooling::average, {2}); });
-  same({half}, [&] { return wl_resample(half, x, "linear", nullptr); }, [&] { resample(half, x, Resampling::linear); });
-  same({out}, [&] { return wl_resample_backward(out, half, x, "nearest", nullptr); }, [&] { resample_backward(out, half, x, Resampling::nearest); });
-  same({out}, [&] { return wl_causal_conv1d(out, x, taps, List{wl_with_tensor("bias", bias)}, nullptr); }, [&] { causal_conv1d(out, x, taps, {.bias = bias}); });
-  same({out}, [&] { return wl_causal_conv1d_backward(grad, x, taps, List{wl_with_tensor("grad.x", out)}, nullptr); }, [&] { causal_conv1d_backward({out}, grad, x, taps); });
+  same(
+      {out},
+      [&] {
+        return wl_conv(out, x, weight, List{padding, groups}, nullptr);
+      },
+      [&] { conv(out, x, weight, options); });
+  same(
+      {out, second},
+      [&] {
+        return wl_conv_backward(
+            grad, x, weight,
+            List{padding, groups, wl_with_tensor("grad.x", out), wl_with_tensor("grad.weight", second)}, nullptr);
+      },
+      [&] {
+        conv_backward({out, second}, grad, x, weight, options);
+      });
+  same(
+      {half}, [&] { return wl_pool(half, x, "max", List{window}, nullptr); },
+      [&] { pool(half, x, Pooling::max, {2}); });
+  same(
+      {out}, [&] { return wl_pool_backward(out, half, x, "average", List{window}, nullptr); },
+      [&] { pool_backward(out, half, x, Pooling::average, {2}); });
+  same(
+      {half}, [&] { return wl_resample(half, x, "linear", nullptr); }, [&] { resample(half, x, Resampling::linear); });
+  same(
+      {out}, [&] { return wl_resample_backward(out, half, x, "nearest", nullptr); },
+      [&] { resample_backward(out, half, x, Resampling::nearest); });
+  same(
+      {out}, [&] { return wl_causal_conv1d(out, x, taps, List{wl_with_tensor("bias", bias)}, nullptr); },
+      [&] { causal_conv1d(out, x, taps, {.bias = bias}); });
+  same(
+      {out}, [&] { return wl_causal_conv1d_backward(grad, x, taps, List{wl_with_tensor("grad.x", out)}, nullptr); },
+      [&] { causal_conv1d_backward({out}, grad, x, taps); });
   const Both state = fresh({2, 4, 2});
   const Array before(f32, state.shape(), state.values());
-  same({out}, [&] { return wl_causal_conv1d_update(out, x, taps, List{wl_with_tensor("state", state)}, nullptr); }, [&] { causal_conv1d(out, x, taps, {.state = before}); });
+  same(
+      {out}, [&] { return wl_causal_conv1d_update(out, x, taps, List{wl_with_tensor("state", state)}, nullptr); },
+      [&] { causal_conv1d(out, x, taps, {.state = before}); });
   EXPECT_EQ(state.values()[1], x.values()[5]);
-  same({out}, [&] { return wl_batch_norm(out, x, List{training}, nullptr); }, [&] { batch_norm(out, x, {.training = true}); });
-  same({out}, [&] { return wl_batch_norm_backward(grad, x, List{training, wl_with_tensor("grad.x", out)}, nullptr); }, [&] { batch_norm_backward({out}, grad, x, {.training = true}); });
+  same(
+      {out}, [&] { return wl_batch_norm(out, x, List{training}, nullptr); },
+      [&] { batch_norm(out, x, {.training = true}); });
+  same(
+      {out},
+      [&] {
+        return wl_batch_norm_backward(grad, x, List{training, wl_with_tensor("grad.x", out)}, nullptr);
+      },
+      [&] { batch_norm_backward({out}, grad, x, {.training = true}); });
   const Both scale = fresh({4}), shift = fresh({4});
-  same({scale, shift}, [&] { return wl_batch_norm_finalize(scale, shift, bias, bias, 9, nullptr, nullptr); }, [&] { batch_norm_finalize(scale, shift, bias, bias, 9, {}); });
+  same(
+      {scale, shift}, [&] { return wl_batch_norm_finalize(scale, shift, bias, bias, 9, nullptr, nullptr); },
+      [&] { batch_norm_finalize(scale, shift, bias, bias, 9, {}); });
 }
 
 TEST_F(CApi, AGraphIsTheOneThatCppBuilds) {

@@ -60,9 +60,10 @@ TEST_P(RandomConvolution, ForwardAndBackward) {
   const Sliding sliding{drawn({}, 1, 2), drawn({}, 0, 2), drawn({}, 0, 2), drawn({}, 1, 2)};
   Layer layer;
   const Expr x = layer.input("x", dtype, shape, seed < 4 ? channels_innermost(shape.size()) : Layout{}, seed % 2 == 0);
-  EXPECT_TRUE(layer.matches(conv(x, layer.input("weight", dtype, weight),
-                                 {.sliding = sliding, .groups = groups, .bias = layer.input("bias", dtype, {weight[0]})}),
-                            dtype == f32 ? 1e-5 : 4e-3));
+  EXPECT_TRUE(
+      layer.matches(conv(x, layer.input("weight", dtype, weight),
+                         {.sliding = sliding, .groups = groups, .bias = layer.input("bias", dtype, {weight[0]})}),
+                    dtype == f32 ? 1e-5 : 4e-3));
 }
 
 TEST(Convolution, AProductOfFixedSizesHasGradients) {
@@ -116,9 +117,9 @@ TEST(CausalConvolution, NarrowWideAndPacked) {
     const Expr x = layer.input("x", f32, {2, 8, 72}, width == 4 ? Layout{} : channels_innermost(3), false);
     const Expr ids = layer.input("ids", i32, {2, 72});
     layer.inputs.tensors["ids"].filler = [](const Dims& at) { return static_cast<int>(at[1]) / 50; };
-    EXPECT_TRUE(layer.matches(causal_conv1d(x, layer.input("weight", f32, {8, width}),
-                                            {.activation = Activation::silu, .sequence_ids = ids}),
-                              1e-5));
+    EXPECT_TRUE(layer.matches(
+        causal_conv1d(x, layer.input("weight", f32, {8, width}), {.activation = Activation::silu, .sequence_ids = ids}),
+        1e-5));
   }
 }
 
