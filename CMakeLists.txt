@@ -33,7 +33,7 @@ add_custom_command(
 
 # The tests link these objects directly, to reach what the shared library hides.
 file(GLOB_RECURSE library_files CONFIGURE_DEPENDS src/core/*.cpp src/expr/*.cpp src/runtime/*.cpp src/plan/*.cpp src/ops/*.cpp src/graph/*.cpp
-     src/named/*.cpp src/saving/*.cpp src/c_api/*.cpp)
+     src/named/*.cpp src/dist/*.cpp src/saving/*.cpp src/c_api/*.cpp)
 add_library(warploom_objects OBJECT ${library_files})
 target_include_directories(warploom_objects PUBLIC include src)
 target_compile_definitions(warploom_objects PRIVATE WARPLOOM_VERSION="${PROJECT_VERSION}")

@@ -47,7 +47,7 @@ class Shape(NamedTuple):
 
         yield row("fwd", {OURS: ours, "cuDNN": theirs}, 0)
         yield row("fwd+bwd", {OURS: with_backward(ours), "cuDNN": with_backward(theirs)}, 1, 3)
-        fused = {OURS: lambda x, w, other, bias: ours(x, w, bias, residual=other, activation="relu")}
+        fused = {OURS: lambda x, w, other, bias: ours(x, w, bias=bias, residual=other, activation="relu")}
         yield row("bias residual relu", fused | compiled(lambda x, w, other, b: (theirs(x, w, b) + other).relu()), 2)
 
 

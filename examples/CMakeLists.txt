@@ -24,3 +24,13 @@ if(TARGET ${json})
   add_executable(llama llama/llama.cpp)
   target_link_libraries(llama PRIVATE Warploom::warploom ${json})
 endif()
+
+# It needs GPUs and mpirun, so no test runs it.
+find_package(MPI QUIET COMPONENTS C)
+find_package(CUDAToolkit QUIET)
+find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
+if(MPI_FOUND AND CUDAToolkit_FOUND AND NCCL_LIBRARY)
+  add_executable(tensor_parallel mpi/tensor_parallel.cpp)
+  target_compile_definitions(tensor_parallel PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+  target_link_libraries(tensor_parallel PRIVATE Warploom::warploom MPI::MPI_C CUDA::cudart_static ${NCCL_LIBRARY})
+endif()

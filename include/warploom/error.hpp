@@ -12,7 +12,7 @@ enum class ErrorKind {
   unavailable,       ///< The driver, a GPU or NVRTC is missing. The message says how to get it.
   out_of_memory,
   compilation,  ///< NVRTC rejected a kernel.
-  driver,       ///< A CUDA driver call failed.
+  driver,       ///< A call to the CUDA driver or to NCCL failed, or another rank did not answer.
 };
 
 /// The one exception type that Warploom throws.

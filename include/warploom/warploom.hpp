@@ -7,6 +7,7 @@
 #include "warploom/batch_norm.hpp"
 #include "warploom/conv.hpp"
 #include "warploom/cuda_graph.hpp"
+#include "warploom/distributed.hpp"
 #include "warploom/dtype.hpp"
 #include "warploom/error.hpp"
 #include "warploom/expr.hpp"

@@ -10,6 +10,7 @@ void bind_serving(nanobind::module_& module);
 void bind_expressions(nanobind::module_& module);
 void bind_graphs(nanobind::module_& module);
 void bind_sparse(nanobind::module_& module);
+void bind_distributed(nanobind::module_& module);
 void bind_tuning(nanobind::module_& module);
 
 }  // namespace warploom::python

@@ -66,4 +66,5 @@ NB_MODULE(_core, module) {
   warploom::python::bind_graphs(module);
   warploom::python::bind_sparse(module);
   warploom::python::bind_tuning(module);
+  warploom::python::bind_distributed(module);
 }

@@ -118,7 +118,7 @@ __version__: str = _core.version()
 def _offer_nvidia_wheels() -> None:
     # CUDA 13's wheels share one folder; CUDA 12's have one each.
     for root in filter(None, sys.path):
-        for folder in ("cu13", "cuda_nvrtc", "cublas", "cusparselt"):
+        for folder in ("cu13", "cuda_nvrtc", "cublas", "cusparselt", "nccl"):
             if os.path.isdir(libraries := os.path.join(root, "nvidia", folder, "lib")):
                 _core.add_library_directory(libraries)
 

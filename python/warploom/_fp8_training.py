@@ -22,13 +22,15 @@ INPUT, WEIGHT, GRADIENT = range(3)
 class Fp8State(torch.nn.Module):  # type: ignore[misc]
     """Scales one product's input, weight and gradient. Only delayed scaling has anything to save."""
 
-    def __init__(self, scaling: Scaling, history: int = 16, margin: int = 0, device: Any = None) -> None:
+    def __init__(
+        self, scaling: Scaling, history: int = 16, margin: int = 0, device: Any = None, ranks: Any = None
+    ) -> None:
         super().__init__()
         if scaling not in ("delayed", "current", "block"):
             raise InvalidArgumentError(f"fp8 is {scaling!r}; expected 'delayed', 'current' or 'block'")
         if history < 1:
             raise InvalidArgumentError(f"history is {history}; expected at least 1")
-        self.scaling, self.margin = scaling, margin
+        self.scaling, self.margin, self.ranks = scaling, margin, ranks
         self.has_scale = [False] * 3
         if scaling == "delayed":
             # The bits of float32, which casting the model would round. Each row is a scale and then its history.
@@ -58,6 +60,8 @@ class Fp8State(torch.nn.Module):  # type: ignore[misc]
             if not self.has_scale[role]:
                 row[0] = 1
             amax = (results[0] if isinstance(results, tuple) else results).amax
+            if self.ranks is not None:
+                amax = self.ranks.all_reduce(amax, "max")
             history, scale = update_scaling(row[1:], row[0], amax, format=format, margin=self.margin)
             torch.cat([scale[None], history], out=row)
             self.has_scale[role] = True

@@ -16,7 +16,7 @@ _PLAIN_LINEAR = "linear", "x weight bias residual", "out", None, 0, False, False
 _FORMATS = (QuantizedTensor, ScaledTensor, SparseWeight)
 
 
-def _parts(x: Any) -> tuple[tuple[Any, ...], Any]:
+def factor_parts(x: Any) -> tuple[tuple[Any, ...], Any]:
     """The arrays of a factor, and its format."""
     if type(x) is QuantizedTensor:
         return (x.data, x.scales, None, x.tensor_scale), x.quantization._fields()
@@ -71,7 +71,7 @@ def linear(
         return out
     if type(weight) is ScaledTensor and weight.order is not None:
         x = x[..., weight.order]
-    (left, left_format), (right, right_format) = _parts(x), _parts(weight)
+    (left, left_format), (right, right_format) = factor_parts(x), factor_parts(weight)
     ends, gather, scatter, top_k = _routing
     spec = (
         "linear" if ends is None else "grouped_linear",

@@ -1,7 +1,8 @@
 """PyTorch modules that train in FP8, in place of Transformer Engine's.
 
 Each takes `fp8`: "delayed", "current" or "block" scaling, or None for the parameters' own type. With delayed scaling,
-`history` is how many past steps set a scale, each unit of `margin` halves it, and `state_dict` includes both.
+`history` is how many past steps set a scale, each unit of `margin` halves it, and `state_dict` includes both. With
+`ranks`, a `warploom.distributed.Communicator`, each amax is the largest of all ranks, which keeps their scales equal.
 """
 
 from typing import Any, Literal
@@ -30,9 +31,10 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
         fp8: Scaling | None = None,
         history: int = 16,
         margin: int = 0,
+        ranks: Any = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.fp8 = None if fp8 is None else Fp8State(fp8, history, margin, device)
+        self.fp8 = None if fp8 is None else Fp8State(fp8, history, margin, device, ranks)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         # A checkpoint from before FP8 was turned on starts the scales afresh.

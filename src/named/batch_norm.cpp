@@ -1,4 +1,4 @@
-#include "warploom/batch_norm.hpp"
+#include "named/batch_norm.hpp"
 
 #include "expr/option_fields.hpp"
 #include "expr/origin.hpp"
@@ -45,12 +45,19 @@ Moments moments_of(const Expr& x, int axis) {
   return {pivot + drift, maximum(channel_mean(deviation * deviation, axis) - drift * drift, 0)};
 }
 
+Expr per_channel(const Expr& x, int axis) { return reshape_to(x, {shape_of(x)[axis]}); }
+
+/// From that of the standardised values, `unit`, with each channel's means of `g` and of `g * unit`.
+Expr input_gradient(const Expr& g, const Expr& unit, const Expr& rstd, const Expr& mean_g, const Expr& mean_product) {
+  return rstd * (g - mean_g - unit * mean_product);
+}
+
 /// The gradient takes in how the statistics depend on `x`.
 Expr standardised(const Expr& x, const Expr& mean, const Expr& rstd, int axis) {
   return with_gradient((x - mean) * rstd, {x, mean, rstd}, [axis](const Expr& y, const Expr& g) {
     const std::vector<Expr>& in = y.node().operands;
     const Expr unit = (in[1] - in[2]) * in[3];
-    return Gradients{std::nullopt, in[3] * (g - channel_mean(g, axis) - unit * channel_mean(g * unit, axis))};
+    return Gradients{std::nullopt, input_gradient(g, unit, in[3], channel_mean(g, axis), channel_mean(g * unit, axis))};
   });
 }
 
@@ -86,11 +93,11 @@ Values normalised(const Expr& x, const Parameters& options, int axis, const Expr
     unit = standardised(x, spread(*options.mean, "mean"), spread(*options.rstd, "rstd"), axis);
   } else {
     const Moments batch = moments_of(x, axis);
-    const Indices channels{shape_of(x)[axis]};
-    add_statistics(results, {reshape_to(batch.mean, channels), reshape_to(batch.variance, channels)},
+    add_statistics(results, {per_channel(batch.mean, axis), per_channel(batch.variance, axis)},
                    count_per_channel(x, axis), options, eps, momentum);
     unit = standardised(x, batch.mean, rsqrt(batch.variance + eps), axis);
   }
+  results.emplace("unit", unit);
   const Expr scaled = options.weight ? unit * spread(*options.weight, "weight") : unit;
   results.emplace("out", retype(finished(scaled, axis, options.bias, options.residual, options.activation), x.dtype()));
   return results;
@@ -108,7 +115,28 @@ Parameters parameters_of(const Given& given) {
           .rstd = given.optional("saved_rstd")};
 }
 
-Call& with_parameters(Call& call, const BatchNormOptions& options) {
+Expr counts_of(const Expr& x) { return broadcast_to(count_per_channel(x, 1), {shape_of(x)[1]}); }
+
+/// Across ranks, the gradient of `x` takes two calls. One gives sums, and the next is given their totals.
+void add_shared_gradient(Values& results, const Given& given) {
+  const Expr unit = results.at("unit"), out = results.at("out");
+  const Expr g = gradient(out, unit, with_shape(given["output_grad"], "grad", shape_of(out)));
+  const auto summed = [](const Expr& x) { return per_channel(fold(widen(x), Fold::sum, all_but(x, 1)), 1); };
+  results.insert({{"sums_of_grad", summed(g)}, {"sums_of_products", summed(g * unit)}, {"counts", counts_of(unit)}});
+  if (!given.optional("counts")) return;
+  const auto spread = [&](const char* name) { return along_channels(given[name], name, unit, 1); };
+  const Expr count = maximum(spread("counts"), 1);
+  results.emplace("shared_grad_x", input_gradient(g, unit, spread("saved_rstd"), spread("sums_of_grad") / count,
+                                                  spread("sums_of_products") / count));
+}
+
+}  // namespace
+
+Call named::batch_norm_call(const char* operation, const BatchNormOptions& options) {
+  Call call({.operation = operation,
+             .variant = variant_of(options.activation),
+             .flag = options.training,
+             .spatial = SpatialRequest{}});
   return call.in("weight", options.weight)
       .in("bias", options.bias)
       .in("running_mean", options.running_mean)
@@ -118,14 +146,14 @@ Call& with_parameters(Call& call, const BatchNormOptions& options) {
       .in("momentum", options.momentum);
 }
 
-Request request_for(const char* operation, const BatchNormOptions& options) {
-  return {.operation = operation,
-          .variant = variant_of(options.activation),
-          .flag = options.training,
-          .spatial = SpatialRequest{}};
+Call named::batch_norm_call_again(const Tensor& x, const BatchNormOptions& options) {
+  return batch_norm_call("batch_norm", options)
+      .in("x", x)
+      .in("saved_mean", options.mean)
+      .in("saved_rstd", options.rstd);
 }
 
-void run_with_statistics(Call& call, const BatchNormOptions& options, Stream stream) {
+void named::run_with_statistics(Call& call, const BatchNormOptions& options, Stream stream) {
   const Replacement mean(options.running_mean, stream), variance(options.running_variance, stream);
   call.out("mean", options.mean)
       .out("rstd", options.rstd)
@@ -136,8 +164,6 @@ void run_with_statistics(Call& call, const BatchNormOptions& options, Stream str
   variance.commit();
 }
 
-}  // namespace
-
 Expr batch_norm(const Expr& x, const BasicBatchNormOptions<Expr>& options, bool channels_last) {
   if (options.mean || options.rstd) reject("batch_norm: a graph node has no mean or rstd");
   const Expr result = normalised(x, options, channels_last ? x.rank() - 1 : 1, options.eps, options.momentum).at("out");
@@ -146,8 +172,27 @@ Expr batch_norm(const Expr& x, const BasicBatchNormOptions<Expr>& options, bool 
 
 Values named::batch_norm_recipe(const Given& given) {
   const Expr x = given["x"];
-  return normalised(x, parameters_of(given), spatial_of(given).sliding.channels_last ? x.rank() - 1 : 1, given["eps"],
-                    given["momentum"]);
+  const int axis = spatial_of(given).sliding.channels_last ? x.rank() - 1 : 1;
+  Values results = normalised(x, parameters_of(given), axis, given["eps"], given["momentum"]);
+  if (axis == 1 && given.optional("output_grad")) add_shared_gradient(results, given);
+  return results;
+}
+
+Values named::batch_moments_recipe(const Given& given) {
+  const Expr x = given.floating("input");
+  if (x.rank() < 2) reject("x has {} axes; expected a batch and channels", x.rank());
+  const Moments own = moments_of(x, 1);
+  return {{"means", per_channel(own.mean, 1)}, {"variances", per_channel(own.variance, 1)}, {"counts", counts_of(x)}};
+}
+
+Values named::combined_moments_recipe(const Given& given) {
+  const auto total = [](const Expr& x) { return reduce(x, Reduction::sum, {0}); };
+  const Expr count = total(given["counts"]), share = given["counts"] / maximum(count, 1);
+  const Expr mean = total(share * given["means"]), distance = given["means"] - mean;
+  Values results;
+  add_statistics(results, {mean, total(share * (given["variances"] + distance * distance))}, count,
+                 parameters_of(given), given["eps"], given["momentum"]);
+  return results;
 }
 
 Values named::batch_norm_finalize_recipe(const Given& given) {
@@ -165,25 +210,23 @@ Values named::batch_norm_finalize_recipe(const Given& given) {
 }
 
 void batch_norm(const Tensor& out, const Tensor& x, const BatchNormOptions& options, Stream stream) {
-  Call call(request_for("batch_norm", options));
-  with_parameters(call.in("x", x), options).out("out", out);
+  Call call = batch_norm_call("batch_norm", options).in("x", x).out("out", out);
   if (options.training) return run_with_statistics(call, options, stream);
   call.out("mean", options.mean).out("rstd", options.rstd).run(stream);
 }
 
 void batch_norm_backward(const LayerGradients& gradients, const Tensor& grad, const Tensor& x,
                          const BatchNormOptions& options, Stream stream) {
-  Call call(request_for("batch_norm", options));
-  run_backward(with_parameters(call.in("x", x), options).in("saved_mean", options.mean).in("saved_rstd", options.rstd),
-               gradients, grad, stream);
+  Call call = batch_norm_call_again(x, options);
+  run_backward(call, gradients, grad, stream);
 }
 
 void batch_norm_finalize(const Tensor& scale, const Tensor& shift, const Tensor& sum, const Tensor& sum_of_squares,
                          std::int64_t count, const BatchNormOptions& options, Stream stream) {
   if (count < 0) reject("batch_norm_finalize: count is {}; expected at least 0", count);
-  Call call(request_for("batch_norm_finalize", options));
+  Call call = batch_norm_call("batch_norm_finalize", options);
   call.in("sum", sum).in("sum_of_squares", sum_of_squares).in("count", static_cast<double>(count));
-  run_with_statistics(with_parameters(call, options).out("scale", scale).out("shift", shift), options, stream);
+  run_with_statistics(call.out("scale", scale).out("shift", shift), options, stream);
 }
 
 }  // namespace warploom

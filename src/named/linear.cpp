@@ -76,6 +76,17 @@ named::Values named::linear_recipe(const Given& given) {
           {"preactivation", preactivation}};
 }
 
+named::Values named::sum_of_parts_recipe(const Given& given) {
+  Expr parts = widen(given["parts"]);
+  if (const auto scales = given.optional("scales"); scales && parts.rank() == 3)
+    parts = parts * with_shape(*scales, "scales", {shape_of(parts)[0], shape_of(parts)[1], 1});
+  Expr out = reduce(parts, Reduction::sum, {0});
+  for (const char* name : {"bias", "residual"}) {
+    if (given.optional(name)) out = out + given.floating_like(name, out);
+  }
+  return {{"out", out}};
+}
+
 named::Values named::matmul_recipe(const Given& given) {
   const ProductOptions& options = given.request.product->options;
   return {{"out", given.request.operation == "matmul" ? matmul(given["a"], given["b"], options)

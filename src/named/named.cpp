@@ -57,6 +57,13 @@ Values run_recipe(const Given& given) {
       {"causal_conv1d", causal_conv_recipe},
       {"batch_norm", batch_norm_recipe},
       {"batch_norm_finalize", batch_norm_finalize_recipe},
+      {"batch_moments", batch_moments_recipe},
+      {"combined_moments", combined_moments_recipe},
+      {"add",
+       [](const Given& own) {
+         return Values{{"out", own["total"] + own["part"]}};
+       }},
+      {"sum_of_parts", sum_of_parts_recipe},
       {"transpose", transpose_recipe},
       {"update_scaling", update_scaling_recipe}};
   const auto found = recipes.find(given.request.operation);

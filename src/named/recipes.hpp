@@ -40,6 +40,9 @@ Values resample_recipe(const Given& given);
 Values causal_conv_recipe(const Given& given);
 Values batch_norm_recipe(const Given& given);
 Values batch_norm_finalize_recipe(const Given& given);
+Values batch_moments_recipe(const Given& given);
+Values combined_moments_recipe(const Given& given);
+Values sum_of_parts_recipe(const Given& given);
 
 /// `x`, which has to have this shape.
 Expr with_shape(const Expr& x, std::string_view name, const Indices& shape);

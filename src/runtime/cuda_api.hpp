@@ -23,13 +23,13 @@ using GraphExec = CUgraphExec_st*;
 using MemoryPool = struct MemoryPoolHandle*;
 using Stream = CUstream_st*;
 
-inline constexpr Result kSuccess = 0, kOutOfMemory = 2, kNoDevice = 100;
+inline constexpr Result kSuccess = 0, kOutOfMemory = 2, kNoDevice = 100, kNotReady = 600;
 inline constexpr int kMultiprocessorCount = 16, kL2Bytes = 38, kCapabilityMajor = 75, kCapabilityMinor = 76,
                      kSharedBytesOptIn = 97;
 inline constexpr int kFunctionMaxDynamicShared = 8;
 inline constexpr int kLaunchClusterDimension = 4, kLaunchOverlapsPrevious = 6;
 inline constexpr int kCaptureThreadLocal = 1, kCaptureRelaxed = 2;
-inline constexpr unsigned kHostMapped = 2, kStreamNonBlocking = 1;
+inline constexpr unsigned kHostMapped = 2, kStreamNonBlocking = 1, kEventUntimed = 2;
 inline constexpr int kAllocationPinned = 1, kLocationDevice = 1, kPoolReleaseThreshold = 4;
 inline constexpr int kMapU8 = 0, kMapU16 = 1, kMapU32 = 2, kMapTf32 = 11, kMapSwizzle32 = 1, kMapSwizzle64 = 2,
                      kMapSwizzle128 = 3, kMapPromote128 = 2;
@@ -75,12 +75,16 @@ struct PoolProperties {
   X(allocate, cuMemAlloc_v2, void**, std::size_t)                                                       \
   X(free, cuMemFree_v2, void*)                                                                          \
   X(allocate_host, cuMemHostAlloc, void**, std::size_t, unsigned)                                       \
+  X(free_host, cuMemFreeHost, void*)                                                                    \
   X(copy, cuMemcpy, void*, const void*, std::size_t)                                                    \
   X(create_pool, cuMemPoolCreate, MemoryPool*, const PoolProperties*)                                   \
   X(set_pool_attribute, cuMemPoolSetAttribute, MemoryPool, int, void*)                                  \
   X(allocate_async, cuMemAllocFromPoolAsync, void**, std::size_t, MemoryPool, Stream)                   \
   X(free_async, cuMemFreeAsync, void*, Stream)                                                          \
   X(create_stream, cuStreamCreate, Stream*, unsigned)                                                   \
+  X(create_urgent_stream, cuStreamCreateWithPriority, Stream*, unsigned, int)                           \
+  X(wait_for_event, cuStreamWaitEvent, Stream, Event, unsigned)                                         \
+  X(capture_status, cuStreamIsCapturing, Stream, int*)                                                  \
   X(destroy_stream, cuStreamDestroy_v2, Stream)                                                         \
   X(synchronize_stream, cuStreamSynchronize, Stream)                                                    \
   X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)                                     \
@@ -95,6 +99,7 @@ struct PoolProperties {
   X(destroy_graph_exec, cuGraphExecDestroy, GraphExec)                                                  \
   X(create_event, cuEventCreate, Event*, unsigned)                                                      \
   X(destroy_event, cuEventDestroy_v2, Event)                                                            \
+  X(query_event, cuEventQuery, Event)                                                                   \
   X(record_event, cuEventRecord, Event, Stream)                                                         \
   X(elapsed_milliseconds, cuEventElapsedTime, float*, Event, Event)
 

@@ -11,6 +11,8 @@ namespace {
 TEST(CudaApi, AgreesWithTheToolkit) {
   const std::vector<std::pair<int, int>> constants{
       {kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY},
+      {kNotReady, CUDA_ERROR_NOT_READY},
+      {kEventUntimed, CU_EVENT_DISABLE_TIMING},
       {kNoDevice, CUDA_ERROR_NO_DEVICE},
       {kMultiprocessorCount, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT},
       {kL2Bytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE},

@@ -263,6 +263,7 @@ Result cuMemFree_v2(void* address) {
   return guarded([&] { sim::global_memory().free(address); });
 }
 Result cuMemHostAlloc(void** address, std::size_t bytes, unsigned /*flags*/) { return cuMemAlloc_v2(address, bytes); }
+Result cuMemFreeHost(void* address) { return cuMemFree_v2(address); }
 Result cuMemcpy(void* to, const void* from, std::size_t bytes) {
   return in_context([&] { std::memcpy(to, from, bytes); });
 }
@@ -281,6 +282,13 @@ Result cuMemFreeAsync(void* address, Stream stream) {
 
 Result cuStreamCreate(Stream* stream, unsigned /*flags*/) {
   return in_context([&] { *stream = new CUstream_st; });
+}
+Result cuStreamCreateWithPriority(Stream* stream, unsigned flags, int /*priority*/) {
+  return cuStreamCreate(stream, flags);
+}
+Result cuStreamIsCapturing(Stream stream, int* status) { return give(status, capturing(stream) ? 1 : 0); }
+Result cuStreamWaitEvent(Stream stream, Event /*event*/, unsigned /*flags*/) {
+  return in_context([&] { require(!capturing(stream), "a capture of several streams is not simulated"); });
 }
 Result cuStreamDestroy_v2(Stream stream) { return destroy(stream); }
 Result cuStreamSynchronize(Stream stream) {
@@ -328,6 +336,7 @@ Result cuGraphLaunch(GraphExec executable, Stream stream) {
 }
 
 Result cuEventCreate(Event* event, unsigned /*flags*/) { return give(event, new EventHandle); }
+Result cuEventQuery(Event /*event*/) { return kSuccess; }
 Result cuEventDestroy_v2(Event event) { return destroy(event); }
 Result cuEventRecord(Event event, Stream /*stream*/) { return give(&event->time, std::chrono::steady_clock::now()); }
 
