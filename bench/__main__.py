@@ -56,6 +56,7 @@ def families() -> dict[str, Callable[[int], Iterator[Row]]]:
             matmul.matmul_host,
             models.models,
             models.fresh_models,
+            models.first_step,
             convolution.convolution,
             convolution.fresh_convolution,
             convolution.positions,

@@ -35,7 +35,8 @@ class Shape(NamedTuple):
         options: dict[str, Any] = {"stride": stride, "padding": r // 2 * (r != stride)}
         side = (hw + 2 * options["padding"] - r) // stride + 1
         flops, nbytes = 2 * n * side**2 * k * c * r * r, 2 * (n * c * hw * hw + n * k * side**2 + k * c * r * r)
-        ours, theirs = partial(warploom.conv, **options), partial(functional.conv2d, **options)
+        ours: Function = partial(warploom.conv, **options)
+        theirs = partial(functional.conv2d, **options)
 
         def row(name: str, functions: dict[str, Function], results: int, passes: int = 1) -> Row:
             def inputs() -> list[Any]:

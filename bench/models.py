@@ -1,8 +1,12 @@
 """Whole Hugging Face models with random weights, by the wall clock. The peer is torch.compile with CUDA graphs."""
 
 import copy
+import os
 import random
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -117,3 +121,34 @@ def fresh_models(seed: int) -> Iterator[Row]:
     yield from decoding("fresh_models", "6 layers of Llama-3.2-3B", model, draw.randint(2, 24), draw.randint(200, 3000))
     large = hf.BertConfig(hidden_size=1024, num_attention_heads=16, intermediate_size=4096, num_hidden_layers=6)
     yield from encoding("fresh_models", "6 layers of BERT-large", large, draw.randint(8, 96), draw.randint(64, 512))
+
+
+def print_first_step(name: str) -> None:
+    """From a model that is ready on the GPU to its first decoded token, in microseconds."""
+    model = llama(16, 2048, 8192)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    with torch.no_grad():
+        if name == OURS:
+            forward = warploom.accelerate(model, verbose=False)
+            cache = warploom.paged_cache(model)
+        else:
+            forward, cache = compiled(model), hf.StaticCache(config=model.config, max_cache_len=1152)
+        decode_step(model, forward, cache, 1, 1024)()
+    torch.cuda.synchronize()
+    print(round((time.perf_counter() - start) * 1e6))
+
+
+def first_step(_seed: int) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {
+            name: f"{folder}/{name}" for name in ("WARPLOOM_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+        }
+
+        def in_new_process(name: str) -> float:
+            command = [sys.executable, "-c", "import sys, bench.models as m; m.print_first_step(sys.argv[1])", name]
+            return float(subprocess.check_output(command, env=os.environ | caches).split()[-1])
+
+        for cache in ("cold", "warm"):
+            times = {name: in_new_process(name) for name in (OURS, PEER)}
+            yield Row("first_step", f"first token, Llama-3.2-1B, {cache} cache", times)

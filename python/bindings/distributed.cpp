@@ -140,10 +140,15 @@ Work read_batch_norm(Call& call) {
   };
 }
 
+using Options = std::tuple<double, int, int, bool>;
+
+CommunicatorOptions options_from(const Options& fields) {
+  return std::apply([](auto... values) { return CommunicatorOptions{values...}; }, fields);
+}
+
 }  // namespace
 
 void bind_distributed(nb::module_& module) {
-  using Options = std::tuple<double, int, int, bool>;
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
   auto type = nb::class_<Communicator>(module, "Communicator");
   type.def_static("new_id",
@@ -155,14 +160,13 @@ void bind_distributed(nb::module_& module) {
                   [](const nb::bytes& id, int rank, int size, int index, const Options& options) {
                     const std::string bytes(id.c_str(), id.size());
                     const nb::gil_scoped_release released;
-                    return Communicator(bytes, rank, size, gpu(index),
-                                        std::make_from_tuple<CommunicatorOptions>(options));
+                    return Communicator(bytes, rank, size, gpu(index), options_from(options));
                   })
       .def_static(
           "on_cpu",
           [](HostTransport::Start start, HostTransport::Compare compare, int rank, int size, const Options& options) {
             return Communicator(std::make_shared<HostTransport>(std::move(start), std::move(compare)), rank, size, cpu,
-                                std::make_from_tuple<CommunicatorOptions>(options));
+                                options_from(options));
           })
       .def("synchronize", &Communicator::synchronize, unlocked);
   for (const auto& [name, read] : std::initializer_list<std::pair<const char*, Work (*)(Call&)>>{

@@ -124,7 +124,8 @@ class _ParallelLinear(torch.nn.Module):  # type: ignore[misc]
         self.ranks, self.sequence_parallel = ranks, sequence_parallel
         if whole.weight.shape[self._split_axis] % ranks.size:
             raise InvalidArgumentError(
-                f"{type(self).__name__}: weight is {list(whole.weight.shape)}; expected {ranks.size} ranks to share axis {self._split_axis}"
+                f"{type(self).__name__}: weight is {list(whole.weight.shape)}; "
+                f"expected {ranks.size} ranks to share axis {self._split_axis}"
             )
 
         def kept(x: Any, is_split: bool) -> Any:

@@ -1,6 +1,5 @@
 // Products whose chunks travel while other chunks are multiplied.
 #include <numeric>
-#include <ranges>
 
 #include "core/arithmetic.hpp"
 #include "dist/step.hpp"
@@ -32,8 +31,8 @@ std::vector<Tensor> parts_of(Factor<Tensor> x) {
 
 std::string terms_of_factor(const Factor<Tensor>& x) {
   const FactorFormat& format = x.format;
-  std::string terms = terms_of(x.data);
-  for (const Tensor& part : parts_of(x) | std::views::drop(1)) terms += " with " + terms_of(part);
+  std::string terms;
+  for (const Tensor& part : parts_of(x)) terms += (terms.empty() ? "" : " with ") + terms_of(part);
   if (format == FactorFormat{}) return terms;
   return fmt::format("{} in format {}", terms,
                      std::tuple(static_cast<int>(format.packing), format.block_rows, format.block_columns,

@@ -158,7 +158,7 @@ TEST_P(Ranks, BatchNormOfUnevenBatches) {
           .activation = Activation::silu,
           .mean = mean,
           .rstd = rstd});
-    return running;
+    return running.to(cpu);
   };
   const Array out = room(x.shape()), of_x = room(x.shape()), want = room(x.shape()), want_x = room(x.shape());
   const Array want_running = layer([&](const BatchNormOptions& options) {

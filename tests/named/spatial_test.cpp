@@ -21,6 +21,7 @@ class Layer {
     const std::vector<Graph::Named> given(graph.inputs().begin(), graph.inputs().end());
     graph.output("y", y);
     std::vector<Binding> bindings;
+    bindings.reserve(given.size());
     for (const auto& [name, value] : given)
       bindings.emplace_back(name, Tensor(nullptr, value.dtype(), inputs.tensors.at(name).shape));
     const Expr seed = input("seed", y.dtype(), lazily(graph).output_shapes(bindings)[0]);
@@ -92,6 +93,36 @@ TEST(Convolution, CodesAreSummedExactly) {
   for (auto& [name, feed] : layer.inputs.tensors) feed.filler = [&](const Dims&) { return random.between(-128, 127); };
   layer.graph.output("y", conv(x, weight, {.sliding = {.padding = {1}, .channels_last = true}}));
   EXPECT_TRUE(matches_reference(lazily(layer.graph), layer.inputs));
+}
+
+TEST(Convolution, WorkBeforeStatisticsAndConcatenation) {
+  Layer layer;
+  const Expr x = layer.input("x", f32, {2, 6, 5, 8}), scale = layer.input("scale", f32, {8});
+  const Expr y = conv(relu(x * scale + 1), layer.input("weight", f32, {16, 8, 3, 3}),
+                      {.sliding = {.padding = {1}, .channels_last = true}});
+  layer.graph.output("sums", reduce(y, Reduction::sum, {0, 1, 2}));
+  layer.graph.output("squares", reduce(y * y, Reduction::sum, {0, 1, 2}));
+  EXPECT_TRUE(layer.matches(concatenate({y, x}, 3), 1e-5));
+}
+
+TEST(Convolution, Fp8WithScalesAndAmax) {
+  Layer layer;
+  const Expr sums = conv(layer.input("x", e4m3, {2, 6, 5, 16}), layer.input("weight", e4m3, {16, 16, 3, 3}),
+                         {.sliding = {.channels_last = true}, .product = {.dtype = f32}});
+  const Expr y = sums * layer.input("descale", f32, {});
+  layer.graph.output("codes", cast(y * 4, e4m3));
+  layer.graph.output("amax", reduce(y, Reduction::amax));
+  layer.inputs.tolerance = 1e-3;  // Hopper's sums of FP8 products keep 14 bits.
+  EXPECT_TRUE(matches_reference(lazily(layer.graph), layer.inputs));
+}
+
+TEST(Convolution, GradientsThroughReluAndBatchNorm) {
+  Layer layer;
+  const Expr normalised =
+      batch_norm(layer.input("x", f32, {2, 6, 5, 8}),
+                 {.weight = layer.input("scale", f32, {8}), .training = true, .activation = Activation::relu}, true);
+  EXPECT_TRUE(layer.matches(
+      conv(normalised, layer.input("weight", f32, {8, 8, 3, 3}), {.sliding = {.channels_last = true}}), 1e-5));
 }
 
 TEST(Pooling, EachModeWithFewAndManyTaps) {

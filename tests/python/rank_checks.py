@@ -134,7 +134,7 @@ def a_rank_dies():
     if ranks.rank == 0:
         os._exit(0)
     start = time.monotonic()
-    with pytest.raises(RuntimeError):  # noqa: PT012
+    with pytest.raises(RuntimeError):
         hasty.all_reduce(x)
         hasty.synchronize()
     assert time.monotonic() - start < 60

@@ -23,3 +23,12 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_coverage_table_names_real_tests():
+    sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("*test*") if path.suffix in (".cpp", ".py"))
+    tests = set(re.findall(r"(?:^TEST\w*\(\w+, |^def )(\w+)", sources, flags=re.MULTILINE))
+    rows = [line.split("|") for line in (ROOT / "docs" / "coverage.md").read_text().splitlines()]
+    named = {name for row in rows if len(row) > 3 for name in re.findall(r"`(\w+)`", row[3])}
+    assert named
+    assert named - tests == set()
