@@ -150,14 +150,19 @@ class Absorber {
   bool can_join(const Expr& x) const {
     const Expr::Node& node = x.node();
     if (regroups_rows(x)) return is_matrix() && has(cone_, node.operands[0]);
-    return node.kind == NodeKind::pointwise && x.dtype() != i64 &&
-           std::ranges::all_of(node.operands, [&](const Expr& operand) {
-             if (has(dependent_, operand)) return has(cone_, operand) && shape_of(operand) == node.shape;
-             const auto is_leaf = [&](const Expr& part) { return !is_recomputed(part); };
-             return std::ranges::all_of(nodes_under({&operand, 1}, is_leaf), [&](const Expr& part) {
+    const auto is_inside = [&](const Expr& operand) {
+      return !has(dependent_, operand) || (has(cone_, operand) && shape_of(operand) == node.shape);
+    };
+    // Only then does `x` have the product's size, which `fitted` takes for granted.
+    if (node.kind != NodeKind::pointwise || x.dtype() == i64 || !std::ranges::all_of(node.operands, is_inside))
+      return false;
+    const auto is_leaf = [&](const Expr& part) { return !is_recomputed(part); };
+    return std::ranges::all_of(node.operands, [&](const Expr& operand) {
+      return has(dependent_, operand) ||
+             std::ranges::all_of(nodes_under({&operand, 1}, is_leaf), [&](const Expr& part) {
                return !is_leaf(part) || fitted(part, node.shape, shape_of(products_[0]));
              });
-           });
+    });
   }
 
   /// A reduction over all rows, such as the gradient of a bias, or an amax.

@@ -106,6 +106,13 @@ TEST(Epilogue, AReshapedResultIsWrittenInPlace) {
                }});
 }
 
+TEST(Epilogue, WorkOnASliceOfFixedSizesStaysOutside) {
+  Graph graph;
+  const Expr y = linear(graph.input("x", f32, {6, 8}), graph.input("weight", f32, {4, 8}));
+  graph.output("out", graph.input("other", f32, {3, 4}) * slice(y, 0, {0, 3}));
+  EXPECT_TRUE(matches_reference(lazily(graph), {{{"x", {{6, 8}}}, {"weight", {{4, 8}}}, {"other", {{3, 4}}}}}));
+}
+
 TEST(Epilogue, TooManyInputsTakeAnotherKernel) {
   EXPECT_TRUE(product_matches({.finish = [](Graph& graph, Expr y, GraphInputs& inputs) {
     for (int i = 0; i < 9; ++i) y = y + add_input(graph, inputs, fmt::format("term{}", i), bf16, {{72}});

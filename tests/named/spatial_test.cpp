@@ -24,7 +24,7 @@ class Layer {
     bindings.reserve(given.size());
     for (const auto& [name, value] : given)
       bindings.emplace_back(name, Tensor(nullptr, value.dtype(), inputs.tensors.at(name).shape));
-    const Expr seed = input("seed", y.dtype(), lazily(graph).output_shapes(bindings)[0]);
+    const Expr seed = input("seed", y.dtype(), lazily(graph).output_shapes(bindings).back());
     for (const auto& [name, value] : given) {
       if (is_floating(value.dtype())) graph.output("grad_" + name, gradient(y, value, seed));
     }
