@@ -53,11 +53,11 @@ class RandomGraph {
     return {.order = shuffled(rank), .padding = random_.pick({0, 0, 8, 1}), .offset = random_.pick({16, 16, 1})};
   }
 
-  Value input(const Shape& shape) {
+  Value input(const Shape& shape, bool is_fixed = false) {
     const std::string name = fmt::format("x{}", inputs.tensors.size());
     Dims declared(shape);
     for (int axis = 0; axis < declared.size(); ++axis)
-      declared[axis] = dynamic_ && shape[axis] > 1 && random_.chance(0.7) ? dynamic : shape[axis];
+      declared[axis] = dynamic_ && !is_fixed && shape[axis] > 1 && random_.chance(0.7) ? dynamic : shape[axis];
     inputs.tensors[name] = {Dims(shape), {}, layout(shape.size())};
     return {cast(graph.input(name, random_.pick({f32, bf16, f16}), declared), f32), shape};
   }
@@ -65,12 +65,13 @@ class RandomGraph {
   Value step(const Value& x) {
     const int rank = static_cast<int>(x.shape.size()), axis = random_.between(0, std::max(rank - 1, 0));
     Shape shape = x.shape;
-    switch (random_.between(0, rank == 0 ? 1 : 9)) {
+    switch (random_.between(0, rank == 0 ? 1 : 12)) {
       case 0: return {random_.pick({tanh(x.expr), silu(x.expr), abs(x.expr) - 0.5}), shape};
       case 1: {
         for (std::int64_t& size : shape) size = random_.chance(0.3) ? 1 : size;
         const Value other = any();
-        return {0.7 * x.expr + sigmoid(other.shape == x.shape ? other.expr : input(shape).expr), x.shape};
+        const Expr term = sigmoid(other.shape == x.shape ? other.expr : input(shape).expr);
+        return {random_.chance(0.5) ? 0.7 * x.expr + term : term * x.expr, x.shape};
       }
       case 2: {
         const std::vector<int> order = shuffled(rank);
@@ -92,8 +93,34 @@ class RandomGraph {
       }
       case 6: return {x.expr + 0.01 * index(x.expr, axis), shape};
       case 7: return {random_.chance(0.5) ? softmax(x.expr) : rms_norm(x.expr, {}, 0.1), shape};
+      case 8: return multiplied(x);
+      case 9:
+      case 10: return rank >= 3 && rank <= 5 ? windowed(x) : multiplied(x);
       default: return reduced(x, axis);
     }
+  }
+
+  Value multiplied(const Value& x) {
+    Shape shape = x.shape;
+    shape.back() = random_.pick({8, 16, 5});
+    return {linear(x.expr, input({shape.back(), x.shape.back()}).expr) / std::sqrt(x.shape.back()), shape};
+  }
+
+  /// Along the last axis.
+  Value windowed(const Value& x) {
+    const int axes = static_cast<int>(x.shape.size()) - 2, stride = random_.between(1, 2);
+    const auto list = [&](std::int64_t usual, std::int64_t last, Shape all = {}) {
+      all.resize(all.size() + axes, usual);
+      all.back() = last;
+      return all;
+    };
+    const Sliding sliding{Dims(list(1, stride)), Dims(list(0, 1))};
+    Shape shape = x.shape;
+    shape.back() = (shape.back() - 1) / stride + 1;
+    if (random_.chance(0.4)) return {pool(x.expr, Pooling::average_without_padding, Dims(list(1, 3)), sliding), shape};
+    shape[1] = random_.pick({8, 3});
+    return {conv(x.expr, input(list(1, 3, {shape[1], x.shape[1]}), true).expr, {sliding}) / std::sqrt(3 * x.shape[1]),
+            shape};
   }
 
   Value reshaped(const Value& x, int axis) {
