@@ -21,7 +21,8 @@ build: build/dev/build.ninja
 	cmake --build --preset dev
 
 lint: build .venv/test.stamp
-	scripts/install-system-packages clang-format clang-tidy
+	scripts/install-system-packages clang-format clang-tidy libopenmpi-dev
+	cmake --preset dev >/dev/null
 	scripts/lint
 
 test-install: .venv/build.stamp | packages
