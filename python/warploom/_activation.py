@@ -17,6 +17,10 @@ def number_of(kind: Activation) -> int:
     return _KINDS.index(kind)
 
 
+def variant_of(activation: Activation | None) -> int:
+    return 0 if activation is None else 1 + number_of(activation)
+
+
 def activate(
     x: Array,
     kind: Activation,

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from warploom._activation import Activation
-from warploom._conv import spatial_sizes, variant_of
+from warploom._activation import Activation, variant_of
+from warploom._conv import spatial_sizes
 from warploom._dispatch import Array
 from warploom._errors import InvalidArgumentError
 from warploom._named import Spec, run

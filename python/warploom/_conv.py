@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from warploom._activation import Activation, number_of
+from warploom._activation import Activation, variant_of
 from warploom._dispatch import Array, autocast
 from warploom._errors import InvalidArgumentError
 from warploom._named import run
@@ -15,10 +15,6 @@ from warploom._weights import PLAIN
 Sizes = int | Sequence[int]
 # The same, where each may also be a pair for before and after.
 Padding = int | Sequence[int | tuple[int, int]]
-
-
-def variant_of(activation: Activation | None) -> int:
-    return 0 if activation is None else 1 + number_of(activation)
 
 
 def _sizes(given: Sizes | None) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from warploom._activation import Activation, number_of
+from warploom._activation import Activation, variant_of
 from warploom._dispatch import Array, autocast
 from warploom._errors import InvalidArgumentError
 from warploom._named import run
@@ -78,7 +78,7 @@ def linear(
         _LINEAR,
         "out" + " preactivation" * return_preactivation + " column_sums" * return_column_sums,
         dtype,
-        0 if activation is None else 1 + number_of(activation),
+        variant_of(activation),
         gated,
         batch_invariant,
         (left_format, right_format, tf32, fast_accumulation, top_k),

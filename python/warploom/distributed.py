@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from warploom._activation import Activation
+from warploom._activation import Activation, variant_of
 from warploom._communicator import Communicator
-from warploom._conv import variant_of
 from warploom._dispatch import autocast
 from warploom._errors import InvalidArgumentError
 from warploom._parallel_linear import (
